@@ -1,0 +1,1 @@
+//! A loopback HTTP server that records what it is sent.

@@ -1,0 +1,1 @@
+//! A loopback TCP relay that a test can hold, cut or swallow.

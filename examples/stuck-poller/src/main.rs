@@ -1,0 +1,2 @@
+//! A polling loop that hangs.
+fn main() {}
