@@ -1,7 +1,6 @@
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 
+use crate::text::read_text;
 use crate::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 64 * 1024;
@@ -35,7 +34,7 @@ impl Secret {
         } else {
             (source.to_owned(), "the value".to_owned())
         };
-        let value = text.trim_start_matches('\u{feff}').trim().to_owned();
+        let value = text.trim().to_owned();
         if value.is_empty() {
             return Err(Error::new(format_args!("{origin} is empty")));
         }
@@ -51,17 +50,6 @@ impl Secret {
     pub fn variable(&self) -> Option<&str> {
         self.variable.as_deref()
     }
-}
-
-fn read_text(path: &std::path::Path, max_bytes: u64) -> Result<String> {
-    let mut text = String::new();
-    File::open(path)
-        .and_then(|file| file.take(max_bytes + 1).read_to_string(&mut text))
-        .map_err(Error::new)?;
-    if text.len() as u64 > max_bytes {
-        return Err(Error::new(format_args!("it is larger than {max_bytes} bytes")));
-    }
-    Ok(text)
 }
 
 impl fmt::Debug for Secret {
