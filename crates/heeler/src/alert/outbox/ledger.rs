@@ -218,6 +218,19 @@ impl Ledger {
         }
     }
 
+    /// Gives up on the first item. If that would leave trouble untold for good, its alert goes to
+    /// the back of the queue: the outage that hid it may well be what caused it.
+    pub fn expire_first(&mut self, now: Instant) {
+        if let Some(Item { subject: Subject::Alert { id, stage, .. }, .. }) = self.queue.front()
+            && let Some(entry) = self.entries.get(id).filter(|entry| entry.troubled > 0)
+            && !self.queue.iter().skip(1).any(|later| later.is(*id, Stage::Escalated))
+        {
+            let again = item(*id, *stage, &entry.latest.0, now);
+            self.queue.push_back(Item { reported: true, ..again });
+        }
+        self.finish_first();
+    }
+
     pub fn is_firing(&self) -> bool {
         self.entries.values().any(|entry| entry.announced)
     }

@@ -170,7 +170,10 @@ impl Outbox {
                 let what = item.report();
                 self.report_loss(&what, &failure.reason);
             }
-            self.ledger.finish_first();
+            match failure.retry_after {
+                Some(_) => self.ledger.expire_first(now),
+                None => self.ledger.finish_first(),
+            }
         } else if self.fault.is_none() {
             self.report(EventKind::Warning, format_args!("will retry: {}", failure.reason));
         }

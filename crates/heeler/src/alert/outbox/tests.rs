@@ -245,6 +245,21 @@ fn a_resolve_waits_behind_its_retried_alert() {
 }
 
 #[test]
+fn after_a_long_outage_only_what_is_still_wrong_is_told() {
+    let mut world = World::webhook();
+    world.go_down();
+    world.hear(Stall, "brief", 1);
+    world.hear(Recovered, "brief", 1);
+    world.hear(Failed, "lasting", None);
+    world.hear(GaveUp, "lasting", None);
+    world.pass(24 * HOUR);
+    assert_eq!((world.outbox.failed, world.reports().len()), (4, 5));
+    world.answer = Box::new(|| Ok(()));
+    world.pass(LONGEST_RETRY);
+    assert_eq!(world.heard(), [(Stage::Escalated, GaveUp)]);
+}
+
+#[test]
 fn retry_after_is_obeyed_even_by_a_flush() {
     let mut world = World::webhook();
     let mut wait = Some(MINUTE);
