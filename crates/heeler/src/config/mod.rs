@@ -1,9 +1,18 @@
 //! A watchdog's settings, from code or from a file.
 
+#[cfg(feature = "config")]
+mod actions;
+#[cfg(feature = "config")]
+mod node;
+#[cfg(feature = "config")]
+mod read;
+#[cfg(feature = "config")]
+mod show;
+
 use std::collections::BTreeMap;
 
 use crate::watch::{DEFAULT_GROUP, MAIN_GROUP, WORKER_GROUP};
-use crate::{Error, Policy, Result};
+use crate::{Error, Policy, Result, Secret};
 
 const MAX_GROUPS: usize = 100;
 
@@ -15,6 +24,9 @@ pub struct Config {
     workers: Policy,
     groups: BTreeMap<String, Policy>,
     pub(crate) loop_stats: bool,
+    store: Option<Secret>,
+    #[cfg(feature = "alerts")]
+    alerts: Vec<crate::alert::Sink>,
 }
 
 impl Config {
@@ -40,6 +52,17 @@ impl Config {
     pub fn loop_stats(mut self, enabled: bool) -> Self {
         self.loop_stats = enabled;
         self
+    }
+
+    /// The file's `store`: the URL for `heeler run --lock` and `heeler lock`.
+    pub fn store(&self) -> Option<&Secret> {
+        self.store.as_ref()
+    }
+
+    /// The file's `alerts`. A watchdog that is given this config sends to them.
+    #[cfg(feature = "alerts")]
+    pub fn alerts(&self) -> &[crate::alert::Sink] {
+        &self.alerts
     }
 
     /// Settings that load, but that cannot do what they seem to. A watchdog reports them at start-up.
@@ -69,7 +92,8 @@ impl Config {
 /// Group names become parts of metric names.
 fn check_group_name(name: &str) -> Result<()> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-');
-    let fault = if [MAIN_GROUP, WORKER_GROUP, DEFAULT_GROUP].contains(&name) {
+    let taken = [MAIN_GROUP, WORKER_GROUP, DEFAULT_GROUP, "main_thread_watchdog", "worker_watchdog"];
+    let fault = if taken.contains(&name) {
         "is taken by a built-in group; choose another"
     } else if !(1..=64).contains(&name.len()) || !name.chars().all(is_plain) {
         "must be 1 to 64 letters, digits, _ or -"

@@ -72,6 +72,13 @@ impl Builder {
 
     /// Checks the settings and starts the watchdog's threads.
     pub fn start(self) -> Result<Watchdog> {
+        #[cfg(feature = "alerts")]
+        return self.config.alerts().to_vec().into_iter().fold(self, Self::alert).start_threads();
+        #[cfg(not(feature = "alerts"))]
+        self.start_threads()
+    }
+
+    fn start_threads(self) -> Result<Watchdog> {
         self.config.check()?;
         let flush_timeout = self.flush_timeout.unwrap_or(Duration::from_secs(2));
         check_duration("flush_timeout", flush_timeout)?;

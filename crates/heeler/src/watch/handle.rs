@@ -178,6 +178,10 @@ impl Progress {
         self.0.ended().is_some()
     }
 
+    pub(crate) fn beat_at(&self, place: Place) {
+        self.0.beat(place);
+    }
+
     /// Ends the process on this watch's account, as a kill does.
     pub(crate) fn condemn(&self) {
         self.0.group.inbox.send(Message::Condemn(self.0.clone()));

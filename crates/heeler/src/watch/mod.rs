@@ -8,7 +8,7 @@
 //! `scan` decides, and has no thread or clock; `scanner` drives it. Everything after the outbox
 //! may block without delaying a scan or a kill.
 
-mod action;
+pub(crate) mod action;
 mod builder;
 mod clock;
 mod diagnose;

@@ -4,6 +4,9 @@ use super::Action;
 use crate::text::check_duration;
 use crate::{Error, EventKind, Result};
 
+/// Each action has a thread.
+const MAX_ACTIONS: usize = 32;
+
 /// The thresholds and actions that a group of watches shares. The defaults are Envoy's.
 ///
 /// ```
@@ -96,6 +99,9 @@ impl Policy {
         ];
         for (setting, duration) in optional.into_iter().filter(|(_, length)| !length.is_zero()) {
             check_duration(setting, duration)?;
+        }
+        if self.actions.len() > MAX_ACTIONS {
+            return Err(Error::new(format_args!("there are more than {MAX_ACTIONS} actions")));
         }
         Self::check_percent(self.multikill_percent)?;
         self.actions.iter().try_for_each(|(event, action)| match event {

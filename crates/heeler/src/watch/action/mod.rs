@@ -12,7 +12,10 @@ use crate::{Error, Result};
 pub(super) use runner::{ActionFn, Actions, Case};
 
 /// How long an abort waits for the stuck thread to take the signal.
-pub(super) const ABORT_WAIT: Duration = Duration::from_millis(500);
+pub(crate) const ABORT_WAIT: Duration = Duration::from_millis(500);
+pub(crate) const BACKTRACE_COOLDOWN: Duration = Duration::from_secs(10);
+pub(crate) const PROFILE_LENGTH: Duration = Duration::from_secs(5);
+pub(crate) const MAX_PROFILES: u32 = 10;
 
 /// A step that a [`Policy`](crate::Policy) takes on an event.
 ///
@@ -35,7 +38,7 @@ impl Action {
     /// Writes each stuck thread's stack to stderr, at most once in 10 s for a watch, however the
     /// usual reports are set and however much they have backed off.
     pub fn backtrace() -> Self {
-        Self::backtrace_every(Duration::from_secs(10))
+        Self::backtrace_every(BACKTRACE_COOLDOWN)
     }
 
     /// [`backtrace`](Self::backtrace) with another cooldown. Zero means none.
@@ -46,7 +49,7 @@ impl Action {
     /// Samples the stuck threads at 100 Hz, until they move on or for 5 s, into a file of folded
     /// stacks that flame graph tools open. It stops once `directory` holds 10 such files.
     pub fn profile(directory: impl Into<PathBuf>) -> Self {
-        Self::profile_with(directory, Duration::from_secs(5), 10)
+        Self::profile_with(directory, PROFILE_LENGTH, MAX_PROFILES)
     }
 
     /// [`profile`](Self::profile) with another length and cap.

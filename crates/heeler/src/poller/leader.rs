@@ -1,0 +1,97 @@
+//! A poller's dealings with its lock.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::Duration;
+
+use super::supervisor::{ShiftEnd, Supervisor};
+use crate::lock::blocking::Guard;
+use crate::lock::{Cancel, ErrorKind, Hold};
+use crate::restart::Backoff;
+use crate::watch::lock;
+use crate::{EventKind, TaskWatch};
+
+/// After a stall, a standby that is waiting gets this long to take the lock first.
+const HEAD_START: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Leader {
+    pub cancel: Cancel,
+    guard: Option<Guard>,
+}
+
+impl Leader {
+    /// Leaves a hold that is still good to run out, as a round may still be counting on it.
+    pub fn let_expire(&mut self) {
+        std::mem::forget(self.guard.take_if(|guard| guard.check().is_ok()));
+    }
+
+    pub fn hold(&self) -> Option<Hold> {
+        self.guard.as_ref().map(Guard::hold)
+    }
+}
+
+impl Supervisor {
+    /// Waits for the lock. Waiting for another holder is idle. Failing to reach the store is not:
+    /// it may be that nobody is doing the work.
+    pub fn take_lead(&mut self, watch: &TaskWatch) -> ControlFlow<ShiftEnd> {
+        let Some(wanted) = self.settings.lock.clone() else { return Continue(()) };
+        let wanted = wanted.fenced().bound_to(watch).wait_out_failover();
+        let wanted = wanted.cancel_on(&self.leader.cancel).blocking();
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+        let mut store_failed = false;
+        loop {
+            self.rest(Duration::ZERO)?;
+            let attempt = wanted.try_acquire().transpose().unwrap_or_else(|| {
+                self.emit(EventKind::Standby, format_args!("waits for the lock {:?}", wanted.name()));
+                self.status.clear_failures();
+                let _idle = watch.idle();
+                lock(&self.status.stats).standby = true;
+                let acquired = wanted.acquire();
+                lock(&self.status.stats).standby = false;
+                acquired
+            });
+            match attempt {
+                Ok(guard) => {
+                    if store_failed {
+                        self.status.clear_failures();
+                        watch.as_ref().beat_at(self.settings.place);
+                    }
+                    self.leader.guard = Some(guard);
+                    self.emit(EventKind::LockAcquired, "leads");
+                    return Continue(());
+                }
+                Err(error) if error.kind() == ErrorKind::Cancelled => return Break(ShiftEnd::Stopped),
+                Err(error) if error.kind() == ErrorKind::Busy => {}
+                Err(error) => {
+                    store_failed = true;
+                    self.status.fail(format!("cannot take the lock: {error}"));
+                }
+            }
+            self.rest(backoff.next_delay())?;
+        }
+    }
+
+    pub fn is_leading(&self) -> bool {
+        self.leader.guard.as_ref().is_some_and(|guard| guard.check().is_ok())
+    }
+
+    /// Whether the lock is lost, or the loop has failed for so long that another should try.
+    pub fn must_step_down(&self, watch: &TaskWatch) -> bool {
+        self.leader.guard.is_some() && (!self.is_leading() || watch.as_ref().is_stalled())
+    }
+
+    pub fn step_down(&mut self) {
+        let Some(guard) = self.leader.guard.take() else { return };
+        match guard.release() {
+            Ok(()) => self.emit(EventKind::LockReleased, "no longer leads"),
+            Err(error) => self.emit(EventKind::Warning, format_args!("no longer leads: {error}")),
+        }
+    }
+
+    pub fn give_way(&mut self, stalled: bool) {
+        if stalled && self.settings.lock.is_some() {
+            // A stop is noted, and ends the next shift at once.
+            let _ = self.rest(HEAD_START);
+        }
+    }
+}
