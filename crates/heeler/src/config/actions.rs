@@ -51,7 +51,9 @@ fn event_kind(node: &Node<'_>) -> Result<EventKind> {
     let mut events = EVENTS.into_iter().zip(1..);
     let found = events.find(|((known, _), number)| name == *known || name.parse() == Ok(*number));
     found.map(|((_, kind), _)| kind).ok_or_else(|| {
-        node.refuse(format_args!("{text:?} is not an event; write MISS, MEGAMISS, MULTIKILL or KILL"))
+        node.refuse(format_args!(
+            "{text:?} is not an event; write MISS, MEGAMISS, MULTIKILL or KILL"
+        ))
     })
 }
 
@@ -59,7 +61,8 @@ fn envoy_action(config: &Node<'_>) -> Result<Action> {
     // The name is a free label, and the type picks the action.
     let [_, typed] = config.fields(["name", "typed_config"])?;
     let mend = "add it, or replace config with \"run: backtrace\" (or profile, abort)";
-    let typed = typed.ok_or_else(|| config.refuse(format_args!("it has no typed_config; {mend}")))?;
+    let typed =
+        typed.ok_or_else(|| config.refuse(format_args!("it has no typed_config; {mend}")))?;
     let url = typed.entries()?.into_iter().find(|(key, _)| *key == "@type");
     let (_, url) = url.ok_or_else(|| typed.refuse(format_args!("it has no \"@type\"; {mend}")))?;
     let message = url.text()?.rsplit('/').next().unwrap_or_default();
@@ -91,9 +94,15 @@ fn built_in<'a>(
             Ok((first, Action::backtrace_every(duration_or(cooldown, BACKTRACE_COOLDOWN)?)))
         }
         "profile" => {
-            let [first, _, path, length, most] =
-                options.fields([first, second, "profile_path", "profile_duration", "max_profiles"])?;
-            let path = path.ok_or_else(|| options.refuse("add profile_path, the directory to write to"))?;
+            let [first, _, path, length, most] = options.fields([
+                first,
+                second,
+                "profile_path",
+                "profile_duration",
+                "max_profiles",
+            ])?;
+            let path =
+                path.ok_or_else(|| options.refuse("add profile_path, the directory to write to"))?;
             let length = duration_or(length, PROFILE_LENGTH)?;
             let most = match most.map_or(Ok(0), |most| whole_number(&most, 1_000_000))? {
                 0 => MAX_PROFILES,

@@ -92,7 +92,8 @@ impl Config {
 /// Group names become parts of metric names.
 fn check_group_name(name: &str) -> Result<()> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-');
-    let taken = [MAIN_GROUP, WORKER_GROUP, DEFAULT_GROUP, "main_thread_watchdog", "worker_watchdog"];
+    let taken =
+        [MAIN_GROUP, WORKER_GROUP, DEFAULT_GROUP, "main_thread_watchdog", "worker_watchdog"];
     let fault = if taken.contains(&name) {
         "is taken by a built-in group; choose another"
     } else if !(1..=64).contains(&name.len()) || !name.chars().all(is_plain) {

@@ -94,7 +94,8 @@ impl<'a> Node<'a> {
 
     /// The items of a list. As in Envoy, a lone mapping is a list of one.
     pub fn items(&self) -> Result<Vec<Self>> {
-        let item = |index, value, line| Self { value, path: format!("{}[{index}]", self.path), line };
+        let item =
+            |index, value, line| Self { value, path: format!("{}[{index}]", self.path), line };
         match self.value {
             Value::List(items) => {
                 let items = items.iter().enumerate();
@@ -127,7 +128,8 @@ impl<'a> Node<'a> {
     pub fn fields<const N: usize>(&self, names: [&str; N]) -> Result<[Option<Self>; N]> {
         let mut found = [const { None::<Self> }; N];
         for (key, node) in self.entries()? {
-            let Some(index) = names.iter().position(|name| key == *name || key == camel(name)) else {
+            let Some(index) = names.iter().position(|name| key == *name || key == camel(name))
+            else {
                 return Err(node.refuse(unknown_field(key, &names)));
             };
             if let Some(earlier) = &found[index] {
@@ -189,10 +191,14 @@ impl<'de> Visitor<'de> for AnyValue {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| list.next_element().transpose()).collect::<Result<_, _>>().map(Value::List)
+        std::iter::from_fn(|| list.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Value::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Value::Map)
+        std::iter::from_fn(|| map.next_entry().transpose())
+            .collect::<Result<_, _>>()
+            .map(Value::Map)
     }
 }

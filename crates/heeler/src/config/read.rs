@@ -38,7 +38,9 @@ impl std::str::FromStr for Config {
             }
             (Some(watchdogs), None) => read_groups(&watchdogs, &mut config)?,
             // Envoy's older spelling, which sets both groups alike.
-            (None, Some(both)) => config = config.main_thread(policy(&both)?).workers(policy(&both)?),
+            (None, Some(both)) => {
+                config = config.main_thread(policy(&both)?).workers(policy(&both)?)
+            }
             (None, None) => {}
         }
         config.loop_stats = stats.as_ref().map_or(Ok(false), truth)?;
@@ -119,7 +121,8 @@ fn duration(node: &Node<'_>) -> Result<Duration> {
 pub(super) fn whole_number(node: &Node<'_>, most: u32) -> Result<u32> {
     let text = node.text()?;
     let number = text.parse().ok().filter(|&number| number <= most);
-    number.ok_or_else(|| node.refuse(format_args!("{text:?} is not a whole number from 0 to {most}")))
+    number
+        .ok_or_else(|| node.refuse(format_args!("{text:?} is not a whole number from 0 to {most}")))
 }
 
 fn percent(node: &Node<'_>) -> Result<f64> {
@@ -129,8 +132,9 @@ fn percent(node: &Node<'_>) -> Result<f64> {
     }
     let text = node.text()?;
     let number = text.strip_suffix('%').unwrap_or(text).trim_end().parse();
-    let number = number
-        .map_err(|_| node.refuse(format_args!("{text:?} is not a percentage; write 50 or 12.5%")))?;
+    let number = number.map_err(|_| {
+        node.refuse(format_args!("{text:?} is not a percentage; write 50 or 12.5%"))
+    })?;
     node.blame(Policy::check_percent(number))
 }
 
@@ -151,6 +155,8 @@ fn read_store(node: &Node<'_>) -> Result<Secret> {
 fn read_sink(item: &Node<'_>) -> Result<crate::alert::Sink> {
     match item.entries()?.as_slice() {
         [(kind, target)] => target.blame(crate::alert::Sink::new(kind, target.text()?)),
-        _ => Err(item.refuse("write each sink as its own item, such as \"- slack: env:SLACK_URL\"")),
+        _ => {
+            Err(item.refuse("write each sink as its own item, such as \"- slack: env:SLACK_URL\""))
+        }
     }
 }

@@ -33,7 +33,8 @@ fn thresholds(policy: &Policy) -> Settings {
 
 fn action((event, action): &(EventKind, Action)) -> Settings {
     let text = |text: &str| Setting::Other(text.into());
-    let event = EVENTS.iter().find(|(_, kind)| kind == event).map_or(event.as_str(), |known| known.0);
+    let event =
+        EVENTS.iter().find(|(_, kind)| kind == event).map_or(event.as_str(), |known| known.0);
     let mut settings = vec![("event", text(event))];
     settings.extend(match &action.kind {
         ActionKind::Abort { wait } => {
@@ -111,14 +112,17 @@ impl Serialize for Config {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let object = |settings: Settings| -> Map<String, Value> {
             let field = |(name, setting): (&str, Setting)| match setting {
-                Setting::Length(length) => (format!("{name}_ms"), (length.as_millis() as u64).into()),
+                Setting::Length(length) => {
+                    (format!("{name}_ms"), (length.as_millis() as u64).into())
+                }
                 Setting::Other(value) => (name.to_owned(), value),
             };
             settings.into_iter().map(field).collect()
         };
         let groups = self.policies().map(|(group, policy)| {
             let mut fields = object(thresholds(policy));
-            fields.insert("actions".into(), policy.actions.iter().map(action).map(object).collect());
+            fields
+                .insert("actions".into(), policy.actions.iter().map(action).map(object).collect());
             (key(group).to_owned(), fields.into())
         });
         json!({

@@ -97,6 +97,14 @@ impl Histogram {
         filled.map(|(bucket, &count)| (Duration::from_micros(upper_bound(bucket)), count))
     }
 
+    /// Adds the samples of `other`.
+    pub fn merge(&mut self, other: &Self) {
+        self.counts.resize(self.counts.len().max(other.counts.len()), 0);
+        self.counts.iter_mut().zip(&other.counts).for_each(|(count, more)| *count += more);
+        self.sum_nanos = self.sum_nanos.saturating_add(other.sum_nanos);
+        self.max_micros = self.max_micros.max(other.max_micros);
+    }
+
     /// The samples recorded since `earlier`. Its maximum is only as exact as a quantile.
     #[must_use]
     pub fn since(&self, earlier: &Self) -> Self {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -40,6 +40,8 @@ pub(super) struct Audience {
     /// Replaced whole on a change, so that nobody holds the lock while a listener runs.
     listeners: Mutex<Arc<[Arc<dyn Listener>]>>,
     recent: Mutex<VecDeque<Event>>,
+    /// A kill is under way, and the scanner passes nothing on any more.
+    pub aborting: AtomicBool,
 }
 
 impl Audience {
@@ -94,7 +96,9 @@ impl Hub {
 
     /// Queues an event behind those already found.
     pub fn emit(&self, event: Event) {
-        if self.inbox.unread() < QUEUE {
+        if let Some(audience) = self.audience.upgrade().filter(|it| it.aborting.load(Relaxed)) {
+            audience.tell(&event);
+        } else if self.inbox.unread() < QUEUE {
             self.inbox.send(Message::Forward(Notice::Event(Box::new(event))));
         } else {
             self.counters.dropped_events.fetch_add(1, Relaxed);
@@ -106,7 +110,7 @@ impl Hub {
         self.audience.strong_count() == 0
     }
 
-    pub(super) fn report(&self, snapshot: &mut Snapshot) {
+    pub fn report(&self, snapshot: &mut Snapshot) {
         snapshot.scanner = ScannerStats {
             lateness: self.counters.lateness.snapshot(),
             pauses: self.counters.pauses.load(Relaxed),

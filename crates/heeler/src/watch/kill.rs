@@ -3,6 +3,7 @@
 //! The kill thread reports, runs the actions, flushes and aborts. Any of that may hang, so the
 //! scanner waits out the time allowed and then aborts by itself, without a lock or an allocation.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -43,6 +44,7 @@ fn take_leave(receiver: &Receiver<Option<Finding>>, crew: &Weak<Crew>, patience:
     let victims: Vec<_> = receiver.iter().map_while(|victim| victim).collect();
     let (Some(first), Some(crew)) = (victims.first(), crew.upgrade()) else { return };
     let (abort, started) = (Abort::of(first), Instant::now());
+    crew.audience.aborting.store(true, Relaxed);
     let explain = |finding: Finding| {
         let mut event = crew.diagnoser.explain(&finding, started + patience / 2);
         event.fatal = true;
@@ -51,6 +53,8 @@ fn take_leave(receiver: &Receiver<Option<Finding>>, crew: &Weak<Crew>, patience:
     };
     let cases: Arc<[Case]> = victims.into_iter().map(explain).collect();
     crew.actions.run_before_abort(&cases, started + patience * 3 / 4);
+    // The second flush writes out what the first could not deliver.
+    crew.audience.flush(started + patience * 9 / 10);
     crew.audience.flush(started + patience);
     abort.run()
 }

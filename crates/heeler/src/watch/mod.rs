@@ -43,6 +43,8 @@ pub(crate) use group::{DEFAULT_GROUP, MAIN_GROUP, WORKER_GROUP};
 pub(crate) use hub::{Hub, Listener};
 pub(crate) use slot::{Pulse, Subject};
 
+pub(crate) use worker::spawn;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Locks a mutex whose data no panic can leave half-changed.

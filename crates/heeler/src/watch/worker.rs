@@ -16,7 +16,7 @@ type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 /// Creating a thread, and the first use of a thread-local with a destructor, both take the
 /// loader's lock, which a stuck thread may hold. So every thread starts with the watchdog, and
 /// touches the thread-local that channels use before this returns.
-pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let (ready, is_ready) = mpsc::sync_channel::<()>(0);
     let started = thread::Builder::new().name(format!("heeler-{name}")).spawn(move || {
         let (_sender, receiver) = mpsc::sync_channel::<()>(0);
