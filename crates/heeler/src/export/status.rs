@@ -263,7 +263,7 @@ mod tests {
 
     #[test]
     fn a_huge_incident_keeps_the_start_of_its_stack_and_the_end_of_its_output() {
-        let dump = "看门狗".repeat(20_000);
+        let dump = format!("\n{}", "看门狗".repeat(20)).repeat(1_000);
         let event = Event::new(EventKind::Stall, "job")
             .with_diagnosis(Diagnosis::new(Cause::Busy, "busy").with_note("dump", format!("first{dump}")))
             .with_output(format!("{dump}last"));
