@@ -11,7 +11,8 @@ use common::{median, quantile};
 use heeler::export::Server;
 use heeler::{EventKind, Log, TaskWatch, Watchdog};
 
-const PATHS: [&str; 7] = ["/healthz", "/readyz", "/metrics", "/stats", "/status?limit=200", "/status", "/"];
+const PATHS: [&str; 7] =
+    ["/healthz", "/readyz", "/metrics", "/stats", "/status?limit=200", "/status", "/"];
 const REQUESTS: usize = 100;
 const STALLS: usize = 60;
 const LIMIT: Duration = Duration::from_millis(100);
@@ -33,7 +34,8 @@ impl Subject {
             }
         });
         let dog = builder.start().unwrap();
-        let watch = |index| dog.watch_task(format!("orders-{index}"), Duration::from_secs(3600)).unwrap();
+        let watch =
+            |index| dog.watch_task(format!("orders-{index}"), Duration::from_secs(3600)).unwrap();
         let _watches = (0..count).map(watch).collect();
         Self { server: Server::builder("0").start(&dog).unwrap(), stalls, _watches, dog }
     }
@@ -64,7 +66,11 @@ fn endpoints(watches: usize) {
             thread::sleep(time * 2);
             millis(time)
         });
-        println!("| {watches} | `{path}` | {:.2} | {:.2} | {bytes} |", median(&times), quantile(&times, 0.99));
+        println!(
+            "| {watches} | `{path}` | {:.2} | {:.2} | {bytes} |",
+            median(&times),
+            quantile(&times, 0.99)
+        );
     }
 }
 

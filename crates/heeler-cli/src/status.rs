@@ -72,7 +72,8 @@ fn status_url(given: &str) -> Result<Uri> {
 fn fetch(url: &Uri, args: &Args) -> Result<Value> {
     // The token goes to the address that was given, and to no proxy or redirect.
     let config = ureq::Agent::config_builder().proxy(None).max_redirects(0);
-    let agent = config.timeout_global(Some(TIMEOUT)).http_status_as_error(false).build().new_agent();
+    let agent =
+        config.timeout_global(Some(TIMEOUT)).http_status_as_error(false).build().new_agent();
     let mut request = agent.get(url).query_pairs(args.watch.as_ref().map(|text| ("watch", text)));
     if let Some(limit) = args.limit.or((!args.json).then_some(LISTED_WATCHES)) {
         request = request.query("limit", limit.to_string());
@@ -177,10 +178,12 @@ fn table(title: &str, keys: &[&str], rows: &[Value]) -> Vec<String> {
         return Vec::new();
     }
     let names = keys[1..].iter().map(|key| key.trim_end_matches("_ms").trim_end_matches("_us"));
-    let mut cells = vec![[title].into_iter().chain(names).map(str::to_uppercase).collect::<Vec<_>>()];
+    let mut cells =
+        vec![[title].into_iter().chain(names).map(str::to_uppercase).collect::<Vec<_>>()];
     cells.extend(rows.iter().map(|row| keys.iter().map(|key| field(row, key)).collect()));
     let widest = |column: usize| cells.iter().map(|row| row[column].chars().count()).max();
-    let widths: Vec<_> = (0..keys.len()).filter_map(widest).map(|width| width.min(WIDEST_COLUMN)).collect();
+    let widths: Vec<_> =
+        (0..keys.len()).filter_map(widest).map(|width| width.min(WIDEST_COLUMN)).collect();
     let lines = cells.iter().map(|row| {
         let padded = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
         padded.collect::<String>().trim_end().to_owned()
@@ -190,7 +193,8 @@ fn table(title: &str, keys: &[&str], rows: &[Value]) -> Vec<String> {
 
 /// The latest few, with the stack and output of the newest alarm that has either.
 fn incidents(incidents: &[Value]) -> Vec<String> {
-    let has_evidence = |incident: &Value| incident["stack"].is_string() || incident["output"].is_string();
+    let has_evidence =
+        |incident: &Value| incident["stack"].is_string() || incident["output"].is_string();
     let opened = incidents.iter().position(|each| each["alarm"] == true && has_evidence(each));
     let mut lines = Vec::new();
     for (index, incident) in incidents.iter().enumerate() {

@@ -26,7 +26,10 @@ fn listen() -> (Watchdog, Server, String) {
 fn status(args: &[&str]) -> Result<String, String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_heeler"));
     // A proxy that is not there, which the command must not use.
-    command.env("ALL_PROXY", format!("http://127.0.0.1:{}", free_port())).env_remove("NO_PROXY").env_remove("no_proxy");
+    command
+        .env("ALL_PROXY", format!("http://127.0.0.1:{}", free_port()))
+        .env_remove("NO_PROXY")
+        .env_remove("no_proxy");
     let mut process = Process::spawn(command.arg("status").args(args));
     if process.wait().success() { Ok(process.stdout()) } else { Err(process.stderr()) }
 }
@@ -34,13 +37,17 @@ fn status(args: &[&str]) -> Result<String, String> {
 #[test]
 fn a_stalled_watch_comes_first_and_its_cause_follows() {
     let (dog, _server, port) = listen();
-    let _crowd: Vec<_> = (0..60).map(|n| dog.watch_task(format!("job {n}"), HOUR).unwrap()).collect();
+    let _crowd: Vec<_> =
+        (0..60).map(|n| dog.watch_task(format!("job {n}"), HOUR).unwrap()).collect();
     let watch = dog.watch_task("orders", ms(20)).unwrap();
     watch.beat();
     wait_until("the report", || !dog.snapshot().recent.is_empty() && watch.as_ref().is_stalled());
 
     let text = status(&[&port]).unwrap();
-    assert!(text.lines().next().unwrap().ends_with("UNHEALTHY, not ready. 1 watch is stalled."), "{text}");
+    assert!(
+        text.lines().next().unwrap().ends_with("UNHEALTHY, not ready. 1 watch is stalled."),
+        "{text}"
+    );
     let first_row = text.lines().skip_while(|line| !line.starts_with("WATCH")).nth(1).unwrap();
     let cells: Vec<_> = first_row.split_whitespace().collect();
     assert_eq!([cells[0], cells[2], cells[4], cells[6]], ["orders", "stalled", "20ms", "1"]);
@@ -52,7 +59,10 @@ fn a_stalled_watch_comes_first_and_its_cause_follows() {
         let json = status(&[&[&port, "--json"], args].concat()).unwrap();
         serde_json::from_str::<Value>(&json).unwrap()["watches"].as_array().unwrap().len()
     };
-    assert_eq!([listed(&[]), listed(&["--watch", "job 5"]), listed(&["--limit", "2"])], [61, 11, 2]);
+    assert_eq!(
+        [listed(&[]), listed(&["--watch", "job 5"]), listed(&["--limit", "2"])],
+        [61, 11, 2]
+    );
 }
 
 #[test]
@@ -69,12 +79,17 @@ fn control_characters_never_reach_the_terminal() {
     let hostile = "a\x1b[2J\r\u{9b}\x7f\u{202e}\nb";
     let _watch = dog.watch_task(hostile, HOUR).unwrap();
     let event = Event::new(EventKind::Failed, hostile).with_output(hostile);
-    dog.emit(event.with_diagnosis(Diagnosis::new(Cause::Busy, hostile).with_note(hostile, hostile)));
+    dog.emit(
+        event.with_diagnosis(Diagnosis::new(Cause::Busy, hostile).with_note(hostile, hostile)),
+    );
     wait_until("the event", || !dog.snapshot().recent.is_empty());
 
     let (text, json) = (status(&[&port]).unwrap(), status(&[&port, "--json"]).unwrap());
     for output in [&text, &json] {
-        assert!(!output.contains(|c: char| c != '\n' && c.is_control() || c == '\u{202e}'), "{output:?}");
+        assert!(
+            !output.contains(|c: char| c != '\n' && c.is_control() || c == '\u{202e}'),
+            "{output:?}"
+        );
     }
     assert!(text.contains("  | a\\u001b[2J") && text.contains("\\u000ab  default"), "{text}");
     assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["watches"][0]["name"], hostile);
@@ -83,8 +98,10 @@ fn control_characters_never_reach_the_terminal() {
 #[test]
 fn a_token_comes_from_a_file() {
     let dog = quiet_dog();
-    let server = Server::builder("0").token(Secret::resolve("sesame").unwrap()).start(&dog).unwrap();
-    let (address, file) = (server.local_addr().to_string(), tempfile::NamedTempFile::new().unwrap());
+    let server =
+        Server::builder("0").token(Secret::resolve("sesame").unwrap()).start(&dog).unwrap();
+    let (address, file) =
+        (server.local_addr().to_string(), tempfile::NamedTempFile::new().unwrap());
     let with_token = |token| {
         std::fs::write(&file, token).unwrap();
         status(&[&address, "--token-file", file.path().to_str().unwrap()])

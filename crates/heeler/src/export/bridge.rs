@@ -39,7 +39,9 @@ fn publish(reading: &Reading, recorder: &dyn Recorder) -> HashSet<Key> {
     for family in families(reading) {
         for (index, (labels, value)) in family.series.iter().enumerate() {
             let labels = labels.iter().map(|&(key, label)| Label::new(key, label.to_owned()));
-            let key = |name: &str| Key::from_parts(format!("heeler_{name}"), labels.clone().collect::<Vec<_>>());
+            let key = |name: &str| {
+                Key::from_parts(format!("heeler_{name}"), labels.clone().collect::<Vec<_>>())
+            };
             let counter = |key: Key, total| {
                 if index == 0 {
                     recorder.describe_counter(key.name_shared(), None, family.help.into());

@@ -47,7 +47,8 @@ pub(super) fn tree(reading: &Reading) -> Vec<Stat<'_>> {
     }
     for each in &reading.loops {
         for (measure, samples) in &each.measures {
-            let (leaf, value) = (format!("dispatcher.{}", measure.as_str()), Value::Histogram(samples));
+            let (leaf, value) =
+                (format!("dispatcher.{}", measure.as_str()), Value::Histogram(samples));
             stats.push(match each.spelling.segment.as_str() {
                 MAIN_GROUP => Stat::plain(format!("server.{leaf}"), value),
                 thread => Stat::of_thread("listener_manager", thread, &leaf, value),
@@ -75,7 +76,8 @@ fn add_own<'a>(reading: &'a Reading, stats: &mut Vec<Stat<'a>>) {
         for (labels, value) in family.series {
             let mut name = format!("heeler.{}", family.name.trim_end_matches("_total"));
             for (key, label) in labels {
-                let poller = reading.pollers.iter().find(|(name, _)| key == "watch" && name.label == label);
+                let poller =
+                    reading.pollers.iter().find(|(name, _)| key == "watch" && name.label == label);
                 let part = poller.map_or(label, |(name, _)| &name.segment);
                 name.push('.');
                 name += &plain(part);
@@ -93,7 +95,9 @@ impl fmt::Display for Text<'_> {
             match value {
                 Value::Counter(total) => writeln!(f, "{name}: {total}")?,
                 Value::Gauge(level) => writeln!(f, "{name}: {level}")?,
-                Value::Histogram(samples) if samples.all.count() == 0 => writeln!(f, "{name}: No recorded values")?,
+                Value::Histogram(samples) if samples.all.count() == 0 => {
+                    writeln!(f, "{name}: No recorded values")?
+                }
                 Value::Histogram(samples) => {
                     write!(f, "{name}:")?;
                     for percent in PERCENTILES {
@@ -124,11 +128,14 @@ mod tests {
         let worker = event_loop("worker_0", &[(8, 99), (1_500_465, 1)], &[]);
         let mut snapshot = loops([worker, tokio, event_loop("main_thread", &[], &[])]);
         snapshot.watches[0].misses = 1;
-        snapshot.groups = vec![GroupStats { name: "workers".into(), misses: 1, ..Default::default() }];
-        snapshot.pollers = vec![PollerStats { name: "a.b".into(), errors: 2, ..Default::default() }];
+        snapshot.groups =
+            vec![GroupStats { name: "workers".into(), misses: 1, ..Default::default() }];
+        snapshot.pollers =
+            vec![PollerStats { name: "a.b".into(), errors: 2, ..Default::default() }];
 
         let text = Text(&tree(&read(snapshot))).to_string();
-        let (own, envoys): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with("heeler."));
+        let (own, envoys): (Vec<_>, Vec<_>) =
+            text.lines().partition(|line| line.starts_with("heeler."));
         assert_eq!(
             envoys,
             [
@@ -149,7 +156,9 @@ mod tests {
                 "server.dispatcher.poll_delay_us: No recorded values",
             ]
         );
-        for line in ["heeler.watches.workers.stalled: 0", "heeler.poller_rounds.a_b_108bf50c.error: 2"] {
+        for line in
+            ["heeler.watches.workers.stalled: 0", "heeler.poller_rounds.a_b_108bf50c.error: 2"]
+        {
             assert!(own.contains(&line), "{line} is not in {own:#?}");
         }
     }

@@ -63,7 +63,9 @@ impl Exporter {
             Route::Ready => return probe(&self.dog.health(), Health::is_ready),
             Route::Metrics => (prometheus::CONTENT_TYPE, self.metrics()),
             Route::Stats => (PLAIN_TEXT, envoy::Text(&envoy::tree(&self.read())).to_string()),
-            Route::Status(selection) => ("application/json", status::render(&self.read(), selection)),
+            Route::Status(selection) => {
+                ("application/json", status::render(&self.read(), selection))
+            }
             Route::File { content_type, text } => (*content_type, (*text).to_owned()),
         };
         response(StatusCode::OK, content_type, body)
@@ -104,7 +106,8 @@ fn probe(health: &Health, passes: fn(&Health) -> bool) -> Response<String> {
         reasons += "unknown: the scanner did not answer within a second\n";
     }
     if health.is_live() {
-        reasons += &format!("starting: waiting for the first beat of {} watch(es)\n", health.starting);
+        reasons +=
+            &format!("starting: waiting for the first beat of {} watch(es)\n", health.starting);
     }
     response(StatusCode::SERVICE_UNAVAILABLE, PLAIN_TEXT, reasons)
 }

@@ -42,7 +42,12 @@ fn count<'a>(now: u64) -> Value<'a> {
 struct List<'a>(Vec<Family<'a>>);
 
 impl<'a> List<'a> {
-    fn add(&mut self, name: &'static str, help: &'static str, series: impl IntoIterator<Item = (Labels<'a>, Value<'a>)>) {
+    fn add(
+        &mut self,
+        name: &'static str,
+        help: &'static str,
+        series: impl IntoIterator<Item = (Labels<'a>, Value<'a>)>,
+    ) {
         let series: Vec<_> = series.into_iter().collect();
         if !series.is_empty() {
             self.0.push(Family { name, help, series });
@@ -59,21 +64,47 @@ impl<'a> List<'a> {
         self.add("build_info", "The version of heeler.", [(version, count(1))]);
         self.one("live", "Whether /healthz passes.", count(health.is_live().into()));
         self.one("ready", "Whether /readyz passes.", count(health.is_ready().into()));
-        self.one("scanner_up", "Whether the scanner answered within a second.", count((!health.scanner_silent).into()));
-        self.one("scanner_lateness_seconds", "How late the scanner woke.", Value::Histogram(&reading.scanner_lateness));
-        self.one("pauses_total", "Times the whole process was frozen.", Value::Counter(scanner.pauses));
-        self.one("dropped_events_total", "Events that a full queue turned away.", Value::Counter(scanner.dropped_events));
-        self.one("failed_actions_total", "Actions and callbacks that failed.", Value::Counter(scanner.failed_actions));
+        self.one(
+            "scanner_up",
+            "Whether the scanner answered within a second.",
+            count((!health.scanner_silent).into()),
+        );
+        self.one(
+            "scanner_lateness_seconds",
+            "How late the scanner woke.",
+            Value::Histogram(&reading.scanner_lateness),
+        );
+        self.one(
+            "pauses_total",
+            "Times the whole process was frozen.",
+            Value::Counter(scanner.pauses),
+        );
+        self.one(
+            "dropped_events_total",
+            "Events that a full queue turned away.",
+            Value::Counter(scanner.dropped_events),
+        );
+        self.one(
+            "failed_actions_total",
+            "Actions and callbacks that failed.",
+            Value::Counter(scanner.failed_actions),
+        );
     }
 
     fn groups(&mut self, reading: &'a Reading) {
         let groups = &reading.snapshot.groups;
         let each = |field: fn(&GroupStats) -> u64| {
-            groups.iter().map(move |group| (vec![("group", &*group.name)], Value::Counter(field(group))))
+            groups
+                .iter()
+                .map(move |group| (vec![("group", &*group.name)], Value::Counter(field(group))))
         };
         self.add("misses_total", "Silences past the first threshold.", each(|group| group.misses));
         self.add("stalls_total", "Silences past the second threshold.", each(|group| group.stalls));
-        self.add("deaths_total", "Watches that ended without finishing.", each(|group| group.deaths));
+        self.add(
+            "deaths_total",
+            "Watches that ended without finishing.",
+            each(|group| group.deaths),
+        );
 
         let mut by_group = HashMap::<&str, Census>::new();
         for run in reading.snapshot.watches.chunk_by(|a, b| a.group == b.group) {
@@ -82,16 +113,21 @@ impl<'a> List<'a> {
         }
         let by_state = groups.iter().flat_map(|group| {
             let census = by_group.get(&*group.name).copied().unwrap_or_default();
-            STATES.map(|state| (vec![("group", &*group.name), ("state", state.as_str())], count(census.of(state))))
+            STATES.map(|state| {
+                (vec![("group", &*group.name), ("state", state.as_str())], count(census.of(state)))
+            })
         });
         self.add("watches", "Watches by state.", by_state);
-        let unlabelled = STATES.map(|state| (vec![("state", state.as_str())], count(reading.unlabelled.of(state))));
+        let unlabelled = STATES
+            .map(|state| (vec![("state", state.as_str())], count(reading.unlabelled.of(state))));
         self.add("unlabelled_watches", "Watches past the limit on names with series.", unlabelled);
     }
 
     fn watches(&mut self, places: &'a [Place]) {
         let each = |value: fn(&Place) -> Option<Value<'a>>| {
-            places.iter().filter_map(move |place| Some((vec![("watch", &*place.spelling.label)], value(place)?)))
+            places.iter().filter_map(move |place| {
+                Some((vec![("watch", &*place.spelling.label)], value(place)?))
+            })
         };
         let silent = each(|place| Some(Value::Gauge(place.worst?.0.as_secs_f64())));
         self.add("watch_silent_seconds", "Time since the last beat.", silent);
@@ -119,12 +155,21 @@ impl<'a> List<'a> {
         use LoopMeasure::*;
         self.add("loop_duration_seconds", "A loop's work between two polls.", each(LoopDuration));
         self.add("poll_delay_seconds", "How late a loop woke from a timed poll.", each(PollDelay));
-        self.add("busy_stretch_seconds", "How long a Tokio worker ran without returning to its event loop.", each(BusyStretch));
-        self.add("run_queue_wait_seconds", "A runnable Tokio worker's mean wait for a core, in each sampling window.", each(RunQueueWait));
+        self.add(
+            "busy_stretch_seconds",
+            "How long a Tokio worker ran without returning to its event loop.",
+            each(BusyStretch),
+        );
+        self.add(
+            "run_queue_wait_seconds",
+            "A runnable Tokio worker's mean wait for a core, in each sampling window.",
+            each(RunQueueWait),
+        );
     }
 
     fn pollers(&mut self, reading: &'a Reading) {
-        let pollers = || reading.pollers.iter().map(|(spelling, stats)| (("watch", &*spelling.label), stats));
+        let pollers =
+            || reading.pollers.iter().map(|(spelling, stats)| (("watch", &*spelling.label), stats));
         let rounds = pollers().flat_map(|(name, stats)| {
             [("success", stats.successes), ("error", stats.errors), ("panic", stats.panics)]
                 .map(|(outcome, rounds)| (vec![name, ("outcome", outcome)], Value::Counter(rounds)))
@@ -136,7 +181,9 @@ impl<'a> List<'a> {
             })
         });
         self.add("poller_breaker_state", "1 for the state that the breaker is in.", breakers);
-        let each = |value: fn(&PollerStats) -> Value<'a>| pollers().map(move |(name, stats)| (vec![name], value(stats)));
+        let each = |value: fn(&PollerStats) -> Value<'a>| {
+            pollers().map(move |(name, stats)| (vec![name], value(stats)))
+        };
         let restarts = each(|stats| Value::Counter(stats.restarts));
         self.add("poller_restarts_total", "Rounds given up after a stall.", restarts);
         let standby = each(|stats| count(stats.standby.into()));
@@ -148,7 +195,11 @@ impl<'a> List<'a> {
         self.one("locks_held", "Locks held now.", count(locks.held));
         self.one("lock_waiters", "Callers waiting for a lock now.", count(locks.waiting));
         self.one("locks_acquired_total", "Acquisitions.", Value::Counter(locks.acquired));
-        self.one("lock_waits_total", "Acquisitions that had to wait.", Value::Counter(locks.waited));
+        self.one(
+            "lock_waits_total",
+            "Acquisitions that had to wait.",
+            Value::Counter(locks.waited),
+        );
         self.one("locks_lost_total", "Locks lost while still wanted.", Value::Counter(locks.lost));
     }
 

@@ -61,13 +61,15 @@ fn lateness(wakes: &Histogram) -> Option<Duration> {
 /// One for each of the reading's loops.
 pub(super) fn paces(reading: &Reading) -> Vec<Pace<'_>> {
     let watches = reading.snapshot.watches.iter();
-    let stuck = watches.filter(|watch| matches!(watch.state, WatchState::Missed | WatchState::Stalled));
+    let stuck =
+        watches.filter(|watch| matches!(watch.state, WatchState::Missed | WatchState::Stalled));
     let stuck: HashSet<_> = stuck.map(|watch| &watch.name).collect();
     reading.loops.iter().map(|each| pace(each, stuck.contains(&each.name))).collect()
 }
 
 fn pace(each: &Loop, stuck: bool) -> Pace<'_> {
-    let mut pace = Pace { name: &each.name, stuck, longest_turn: Duration::ZERO, slow: stuck, lateness: None };
+    let mut pace =
+        Pace { name: &each.name, stuck, longest_turn: Duration::ZERO, slow: stuck, lateness: None };
     for (measure, samples) in &each.measures {
         if measure.is_lateness() {
             pace.lateness = pace.lateness.max(lateness(&samples.recent));
@@ -92,7 +94,9 @@ pub(super) fn find(paces: &[Pace<'_>], scanner: &Histogram) -> Finding {
     let slow: Vec<_> = paces.iter().filter(|pace| pace.slow).collect();
     let late: Vec<_> = paces.iter().filter(|pace| pace.is_late()).collect();
 
-    let (kind, title, text) = if let Some(&least) = witnesses.iter().min().filter(|&&least| least >= LATE) {
+    let (kind, title, text) = if let Some(&least) =
+        witnesses.iter().min().filter(|&&least| least >= LATE)
+    {
         let text = format!(
             "{who} late, one time in ten by {} or more. The process is not getting the CPU it \
              asks for: look at CPU limits, throttling and other work on the host.",
@@ -108,11 +112,14 @@ pub(super) fn find(paces: &[Pace<'_>], scanner: &Histogram) -> Finding {
         let subject = subject(&slow);
         match paces.len() - slow.len() {
             0 => {
-                let text = format!("{subject} {symptom}. Nothing points to the host: look for too much work, or a blocking call.");
+                let text = format!(
+                    "{subject} {symptom}. Nothing points to the host: look for too much work, or a blocking call."
+                );
                 (Kind::Slow, "Slow turns", text)
             }
             rest => {
-                let others = if rest == 1 { "loop keeps".into() } else { format!("{rest} loops keep") };
+                let others =
+                    if rest == 1 { "loop keeps".into() } else { format!("{rest} loops keep") };
                 let text = format!(
                     "{subject} {symptom}, while the other {others} up. Look for a blocking call or one heavy task, not at the host."
                 );
@@ -120,7 +127,10 @@ pub(super) fn find(paces: &[Pace<'_>], scanner: &Histogram) -> Finding {
             }
         }
     } else if !late.is_empty() {
-        let text = format!("{} waking late while other threads are on time. Look for other work on the same core.", subject(&late));
+        let text = format!(
+            "{} waking late while other threads are on time. Look for other work on the same core.",
+            subject(&late)
+        );
         (Kind::Contended, "A contended core", text)
     } else if paces.is_empty() {
         let text = "No event loop records histograms, and nothing points to a starved host.";
@@ -138,7 +148,11 @@ fn subject(paces: &[&Pace<'_>]) -> String {
         names.push(format!("{} more", paces.len() - NAMED));
     }
     let last = names.pop().unwrap_or_default();
-    if names.is_empty() { format!("{last} is") } else { format!("{} and {last} are", names.join(", ")) }
+    if names.is_empty() {
+        format!("{last} is")
+    } else {
+        format!("{} and {last} are", names.join(", "))
+    }
 }
 
 #[cfg(test)]
@@ -155,7 +169,11 @@ mod tests {
 
     fn workers(each: &[(Samples, Samples)]) -> Snapshot {
         let named = each.iter().enumerate();
-        loops(named.map(|(index, (turns, wakes))| event_loop(&format!("worker_{index}"), turns, wakes)))
+        loops(
+            named.map(|(index, (turns, wakes))| {
+                event_loop(&format!("worker_{index}"), turns, wakes)
+            }),
+        )
     }
 
     fn judge(snapshot: Snapshot, scanner: Samples) -> Finding {
@@ -168,10 +186,25 @@ mod tests {
         for (each, scanner, kind, start) in [
             (&[fine, fine][..], QUICK, Kind::Even, "No loop has"),
             (&[fine, (QUICK, ONE_LONG)], QUICK, Kind::Even, "No loop has"),
-            (&[fine, (ONE_LONG, QUICK), fine], QUICK, Kind::Uneven, "worker_1 is slow, with turns of up to 400ms, while the other 2 loops keep up"),
-            (&[(OFTEN_LONG, QUICK); 5], QUICK, Kind::Slow, "worker_0, worker_1, worker_2 and 2 more are"),
+            (
+                &[fine, (ONE_LONG, QUICK), fine],
+                QUICK,
+                Kind::Uneven,
+                "worker_1 is slow, with turns of up to 400ms, while the other 2 loops keep up",
+            ),
+            (
+                &[(OFTEN_LONG, QUICK); 5],
+                QUICK,
+                Kind::Slow,
+                "worker_0, worker_1, worker_2 and 2 more are",
+            ),
             (&[(QUICK, OFTEN_LONG); 2], QUICK, Kind::Starved, "Every loop"),
-            (&[(ONE_LONG, OFTEN_LONG), (QUICK, OFTEN_LONG), (NONE, NONE)], QUICK, Kind::Starved, "Every"),
+            (
+                &[(ONE_LONG, OFTEN_LONG), (QUICK, OFTEN_LONG), (NONE, NONE)],
+                QUICK,
+                Kind::Starved,
+                "Every",
+            ),
             (&[fine, (QUICK, OFTEN_LONG)], QUICK, Kind::Contended, "worker_1 is waking late"),
             (&[(QUICK, OFTEN_LONG)], QUICK, Kind::Contended, "worker_0 is waking late"),
             (&[(QUICK, OFTEN_LONG)], OFTEN_LONG, Kind::Starved, "Every loop"),
@@ -179,7 +212,10 @@ mod tests {
             (&[], &[(50_000, 2)], Kind::Unknown, "No event loop"),
         ] {
             let finding = judge(workers(each), scanner);
-            assert!(finding.kind == kind && finding.text.starts_with(start), "{each:?}: {finding:?}");
+            assert!(
+                finding.kind == kind && finding.text.starts_with(start),
+                "{each:?}: {finding:?}"
+            );
         }
     }
 
@@ -188,6 +224,9 @@ mod tests {
         let mut snapshot = workers(&[(QUICK, QUICK); 2]);
         snapshot.watches[0].state = WatchState::Stalled;
         let text = judge(snapshot, QUICK).text;
-        assert!(text.starts_with("worker_0 is stuck in one turn, while the other loop keeps up"), "{text}");
+        assert!(
+            text.starts_with("worker_0 is stuck in one turn, while the other loop keeps up"),
+            "{text}"
+        );
     }
 }

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::reading::{Reader, Reading};
-use crate::stats::{Health, Histogram, LoopMeasure, LoopStats, Recorder, Snapshot, WatchState, WatchStats};
+use crate::stats::{
+    Health, Histogram, LoopMeasure, LoopStats, Recorder, Snapshot, WatchState, WatchStats,
+};
 use crate::watch::{DEFAULT_GROUP, WORKER_GROUP};
 
 pub fn watch(name: &str, state: WatchState) -> WatchStats {
@@ -37,7 +39,10 @@ pub fn histogram(samples: &[(u64, u64)]) -> Histogram {
 }
 
 pub fn event_loop(name: &str, turns: &[(u64, u64)], delays: &[(u64, u64)]) -> LoopStats {
-    let histograms = vec![(LoopMeasure::LoopDuration, histogram(turns)), (LoopMeasure::PollDelay, histogram(delays))];
+    let histograms = vec![
+        (LoopMeasure::LoopDuration, histogram(turns)),
+        (LoopMeasure::PollDelay, histogram(delays)),
+    ];
     LoopStats { name: name.into(), group: WORKER_GROUP.into(), histograms }
 }
 

@@ -35,13 +35,20 @@ impl fmt::Display for Text<'_> {
     }
 }
 
-fn write_histogram(f: &mut fmt::Formatter<'_>, name: &str, labels: &[(&str, &str)], histogram: &Histogram) -> fmt::Result {
+fn write_histogram(
+    f: &mut fmt::Formatter<'_>,
+    name: &str,
+    labels: &[(&str, &str)],
+    histogram: &Histogram,
+) -> fmt::Result {
     let mut write_bucket = |edge: &str, count: u64| {
         writeln!(f, "heeler_{name}_bucket{} {count}", Set(&[labels, &[("le", edge)]].concat()))
     };
     let (mut buckets, mut below) = (histogram.buckets().peekable(), 0);
     for micros in EDGES.map(|power| 1 << power) {
-        while let Some((_, count)) = buckets.next_if(|&(bound, _)| bound <= Duration::from_micros(micros)) {
+        while let Some((_, count)) =
+            buckets.next_if(|&(bound, _)| bound <= Duration::from_micros(micros))
+        {
             below += count;
         }
         write_bucket(&(micros as f64 / 1e6).to_string(), below)?;
@@ -86,9 +93,11 @@ mod tests {
         let tokio = [LoopMeasure::BusyStretch, LoopMeasure::RunQueueWait];
         first.histograms.extend(tokio.map(|measure| (measure, histogram(&[(100, 1)]))));
         let mut snapshot = loops([first, event_loop(name, &[(1_024, 1)], &[])]);
-        let poller = |breaker| PollerStats { name: name.into(), errors: 2, breaker, ..Default::default() };
+        let poller =
+            |breaker| PollerStats { name: name.into(), errors: 2, breaker, ..Default::default() };
         snapshot.pollers = vec![poller(Breaker::Closed), poller(Breaker::Open)];
-        snapshot.groups = vec![GroupStats { name: "default".into(), stalls: 7, ..Default::default() }];
+        snapshot.groups =
+            vec![GroupStats { name: "default".into(), stalls: 7, ..Default::default() }];
         snapshot.alerts = vec![SinkStats { name: "slack".into(), sent: 3, failed: 1 }];
         snapshot.locks.lost = 5;
         Text(&families(&read(snapshot))).to_string()
@@ -124,22 +133,32 @@ mod tests {
     fn promtool_accepts_every_family() {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(everything().as_bytes()).unwrap();
-        let check = Command::new("promtool").args(["check", "metrics"]).stdin(file.reopen().unwrap()).output();
+        let check = Command::new("promtool")
+            .args(["check", "metrics"])
+            .stdin(file.reopen().unwrap())
+            .output();
         let check = check.expect("promtool, from the package prometheus, must be on PATH");
         assert!(check.status.success(), "{}", String::from_utf8_lossy(&check.stderr));
     }
 
     #[test]
     fn the_manual_lists_every_family_and_the_rules_use_no_other() {
-        let read = |path| std::fs::read_to_string(format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let read = |path| {
+            std::fs::read_to_string(format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+        };
         let (text, manual) = (everything(), read("docs/monitoring.md"));
-        for family in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        for family in
+            text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+        {
             assert!(manual.contains(&format!("`{family}`")), "{family}");
         }
         let words = |text: &str| -> HashSet<String> {
             let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
             words.filter(|word| word.starts_with("heeler_")).map(str::to_owned).collect()
         };
-        assert_eq!(&words(&read("deploy/prometheus/heeler.rules.yml")) - &words(&text), HashSet::new());
+        assert_eq!(
+            &words(&read("deploy/prometheus/heeler.rules.yml")) - &words(&text),
+            HashSet::new()
+        );
     }
 }

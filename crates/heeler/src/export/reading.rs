@@ -140,7 +140,10 @@ impl Reader {
             });
             sum.or_insert_with(|| poller.clone());
         }
-        by_name.into_iter().filter_map(|(name, sum)| Some((self.roster.spelling(name)?, sum))).collect()
+        by_name
+            .into_iter()
+            .filter_map(|(name, sum)| Some((self.roster.spelling(name)?, sum)))
+            .collect()
     }
 }
 
@@ -165,7 +168,8 @@ pub(super) fn breaker_word(breaker: Breaker) -> &'static str {
 }
 
 /// What stands for a histogram where its buckets cannot go.
-pub(super) const SUMMARY: [(&str, f64); 4] = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
+pub(super) const SUMMARY: [(&str, f64); 4] =
+    [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
 
 /// Zero where there are no samples.
 pub(super) fn quantile(histogram: &Histogram, share: f64) -> Duration {
@@ -182,7 +186,8 @@ mod tests {
         let (mut reader, start) = (Reader::default(), Instant::now());
         let mut counts_at = |seconds, turns| {
             let snapshot = loops([event_loop("worker_0", &[(10, turns)], &[])]);
-            let reading = reader.digest(snapshot, Health::default(), start + Duration::from_secs(seconds));
+            let reading =
+                reader.digest(snapshot, Health::default(), start + Duration::from_secs(seconds));
             let samples = &reading.loops[0].measures[0].1;
             (samples.recent.count(), samples.all.count())
         };

@@ -21,7 +21,12 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub(super) fn start(name: &str, dog: &Watchdog, interval: Duration, mut push: impl FnMut(&Reading) + Send + 'static) -> Result<Self> {
+    pub(super) fn start(
+        name: &str,
+        dog: &Watchdog,
+        interval: Duration,
+        mut push: impl FnMut(&Reading) + Send + 'static,
+    ) -> Result<Self> {
         check_duration("the interval", interval)?;
         let ((stop, orders), (running, stopped)) = (mpsc::channel(), mpsc::channel());
         let dog = dog.clone();

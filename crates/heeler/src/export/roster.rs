@@ -108,7 +108,9 @@ impl Place {
         self.census.add(watch.state);
         self.misses.sum_now += watch.misses;
         self.stalls.sum_now += watch.stalls;
-        let is_worse = |(silent, limit)| watch.silent.div_duration_f64(watch.limit) > Duration::div_duration_f64(silent, limit);
+        let is_worse = |(silent, limit)| {
+            watch.silent.div_duration_f64(watch.limit) > Duration::div_duration_f64(silent, limit)
+        };
         if self.worst.is_none_or(is_worse) {
             self.worst = Some((watch.silent, watch.limit));
         }
@@ -161,7 +163,8 @@ impl Roster {
 
     /// The names that have a watch now or an episode to show, in order.
     pub fn places(&self) -> Vec<Place> {
-        let shown = self.places.values().filter(|place| place.worst.is_some() || place.misses() > 0);
+        let shown =
+            self.places.values().filter(|place| place.worst.is_some() || place.misses() > 0);
         let mut places: Vec<_> = shown.cloned().collect();
         places.sort_unstable_by(|a, b| a.spelling.label.cmp(&b.spelling.label));
         places
@@ -185,7 +188,8 @@ impl Roster {
     /// The place of `name`, which is given one if there is room.
     fn find(&mut self, name: &Arc<str>, urgent: bool, now: Instant) -> Option<&mut Place> {
         let taken = self.places.len();
-        if taken < if urgent { ALL_PLACES } else { OPEN_PLACES } && !self.places.contains_key(name) {
+        if taken < if urgent { ALL_PLACES } else { OPEN_PLACES } && !self.places.contains_key(name)
+        {
             let place = Place {
                 spelling: Arc::new(self.spell(name)),
                 census: Census::default(),
@@ -279,7 +283,9 @@ mod tests {
     fn a_count_does_not_fall_when_one_of_several_watches_ends() {
         let mut roster = Roster::default();
         let mut stalls_after = |counts: &[u64]| {
-            let each = counts.iter().map(|&stalls| WatchStats { stalls, ..watch("a", WatchState::Running) });
+            let each = counts
+                .iter()
+                .map(|&stalls| WatchStats { stalls, ..watch("a", WatchState::Running) });
             roster.update(&watches(each), Instant::now());
             roster.places()[0].stalls()
         };
@@ -305,10 +311,23 @@ mod tests {
     fn names_that_look_alike_are_spelled_apart() {
         let forged = Roster::default().spell("a\nb");
         let long = "x".repeat(1_000);
-        let names = ["a.b", "a b", "a_b", "订单", "发票", "a\nb", "a\\nb", &forged.label, &forged.segment, &long, &long[1..]];
+        let names = [
+            "a.b",
+            "a b",
+            "a_b",
+            "订单",
+            "发票",
+            "a\nb",
+            "a\\nb",
+            &forged.label,
+            &forged.segment,
+            &long,
+            &long[1..],
+        ];
         let mut roster = Roster::default();
         roster.update(&watches(names.map(|name| watch(name, WatchState::Idle))), Instant::now());
-        let segments: HashSet<_> = roster.places().iter().map(|place| place.spelling.segment.clone()).collect();
+        let segments: HashSet<_> =
+            roster.places().iter().map(|place| place.spelling.segment.clone()).collect();
         assert_eq!(segments.len(), names.len());
         assert_eq!(HashSet::<_>::from_iter(labels(&roster)).len(), names.len());
         assert!(segments.contains("a_b") && labels(&roster).contains(&"订单".into()));

@@ -85,7 +85,11 @@ impl Refusal {
     }
 }
 
-pub(super) fn response(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
+pub(super) fn response(
+    status: StatusCode,
+    content_type: &'static str,
+    body: String,
+) -> Response<String> {
     let headers = [
         (header::CONTENT_TYPE, content_type),
         (header::CACHE_CONTROL, "no-store"),
@@ -96,6 +100,8 @@ pub(super) fn response(status: StatusCode, content_type: &'static str, body: Str
     ];
     let mut response = Response::new(body);
     *response.status_mut() = status;
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }

@@ -41,7 +41,12 @@ pub struct Statsd {
 impl Statsd {
     /// Sends to `HOST:PORT`, or to a bare port on loopback. A name is looked up once, at the start.
     pub fn to(address: impl Into<String>) -> Self {
-        Self { address: address.into(), prefix: "envoy".into(), interval: Duration::from_secs(5), tags: false }
+        Self {
+            address: address.into(),
+            prefix: "envoy".into(),
+            interval: Duration::from_secs(5),
+            tags: false,
+        }
     }
 
     /// Moves each worker's number out of the name and into the tag `envoy.worker_id`.
@@ -88,9 +93,13 @@ impl Statsd {
         let mut encoder = Encoder { settings: self, sent: HashMap::new() };
         Reporter::start("statsd", dog, interval, move |reading| {
             let packets = encoder.packets(reading);
-            let failures: Vec<_> = packets.iter().filter_map(|packet| socket.send_to(packet.as_bytes(), agent).err()).collect();
+            let failures: Vec<_> = packets
+                .iter()
+                .filter_map(|packet| socket.send_to(packet.as_bytes(), agent).err())
+                .collect();
             if let (Some(error), false) = (failures.first(), warned) {
-                let detail = format!("cannot send {} statsd packets to {agent}: {error}", failures.len());
+                let detail =
+                    format!("cannot send {} statsd packets to {agent}: {error}", failures.len());
                 hub.emit(Event::new(EventKind::Warning, "").with_detail(detail));
             }
             warned = !failures.is_empty();
@@ -132,7 +141,11 @@ impl Encoder {
                 Value::Histogram(samples) => {
                     add(".count", samples.recent.count(), 'c');
                     for (leaf, share) in SUMMARY {
-                        add(&format!(".{leaf}"), quantile(&samples.recent, share).as_micros() as u64, 'g');
+                        add(
+                            &format!(".{leaf}"),
+                            quantile(&samples.recent, share).as_micros() as u64,
+                            'g',
+                        );
                     }
                 }
             }
@@ -196,7 +209,10 @@ mod tests {
             "listener_manager.worker_dispatcher.loop_duration_us.p50:8|g",
             "listener_manager.worker_dispatcher.loop_duration_us.max:128|g",
         ] {
-            assert!(lines.contains(&format!("envoy.{line}|#envoy.worker_id:3")), "{line}: {lines:#?}");
+            assert!(
+                lines.contains(&format!("envoy.{line}|#envoy.worker_id:3")),
+                "{line}: {lines:#?}"
+            );
         }
     }
 }

@@ -126,7 +126,8 @@ fn headline(reading: &Reading, census: &Census) -> String {
     if reading.health.scanner_silent {
         return "The scanner does not answer".into();
     }
-    let of_note = STATES[..=rank(WatchState::Starting)].iter().filter(|&&state| census.of(state) > 0);
+    let of_note =
+        STATES[..=rank(WatchState::Starting)].iter().filter(|&&state| census.of(state) > 0);
     let parts: Vec<_> = of_note
         .map(|&state| {
             let word = if state == WatchState::Missed { "late" } else { state.as_str() };
@@ -153,7 +154,8 @@ fn select<'a>(watches: &'a [WatchStats], selection: &Selection) -> (Vec<Row<'a>>
     let standing = |watch: &WatchStats| {
         (rank(watch.state).min(rank(WatchState::Running)), watch.silent < watch.limit / 2)
     };
-    let mut keyed: Vec<_> = matching.map(|watch| ((standing(watch), natural_order(&watch.name)), watch)).collect();
+    let mut keyed: Vec<_> =
+        matching.map(|watch| ((standing(watch), natural_order(&watch.name)), watch)).collect();
     let count = keyed.len();
     if count > selection.limit {
         keyed.select_nth_unstable_by_key(selection.limit, |&(key, _)| key);
@@ -244,7 +246,12 @@ mod tests {
     }
 
     fn names(status: &Value) -> Vec<&str> {
-        status["watches"].as_array().unwrap().iter().map(|row| row["name"].as_str().unwrap()).collect()
+        status["watches"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row["name"].as_str().unwrap())
+            .collect()
     }
 
     #[test]
@@ -265,10 +272,13 @@ mod tests {
     fn a_huge_incident_keeps_the_start_of_its_stack_and_the_end_of_its_output() {
         let dump = format!("\n{}", "看门狗".repeat(20)).repeat(1_000);
         let event = Event::new(EventKind::Stall, "job")
-            .with_diagnosis(Diagnosis::new(Cause::Busy, "busy").with_note("dump", format!("first{dump}")))
+            .with_diagnosis(
+                Diagnosis::new(Cause::Busy, "busy").with_note("dump", format!("first{dump}")),
+            )
             .with_output(format!("{dump}last"));
         let status = status(Snapshot { recent: vec![event], ..Snapshot::default() }, "", 0);
-        let [stack, output] = ["stack", "output"].map(|key| status["incidents"][0][key].as_str().unwrap());
+        let [stack, output] =
+            ["stack", "output"].map(|key| status["incidents"][0][key].as_str().unwrap());
         assert!(stack.contains("first") && stack.ends_with("the report has the rest"));
         assert!(output.ends_with("狗last"));
         assert!(stack.len().max(output.len()) < MAX_TEXT_BYTES + 100);

@@ -15,7 +15,11 @@ fn with_token(address: &str) -> App {
 #[track_caller]
 fn expect(app: &App, headers: &str, open: u16, private: u16) {
     assert_eq!(OPEN.map(|path| get(app.port(), path, headers).status), [open; 4], "{headers}");
-    assert_eq!(PRIVATE.map(|path| get(app.port(), path, headers).status), [private; 4], "{headers}");
+    assert_eq!(
+        PRIVATE.map(|path| get(app.port(), path, headers).status),
+        [private; 4],
+        "{headers}"
+    );
 }
 
 #[test]
@@ -30,12 +34,15 @@ fn a_bare_port_is_loopback_and_needs_no_token() {
 #[test]
 fn loopback_refuses_a_name_that_another_site_could_point_at_it() {
     let app = App::start();
-    for host in ["shop.example", "localhost.example:80", "127.0.0.1.example", "localhost@shop.example", ""] {
+    for host in
+        ["shop.example", "localhost.example:80", "127.0.0.1.example", "localhost@shop.example", ""]
+    {
         expect(&app, &format!("Host: {host}\r\n"), 403, 403);
     }
     let answer = get(app.port(), "/status", "Host: localhost\r\nOrigin: http://shop.example\r\n");
     assert!(!answer.head.contains("access-control"), "{}", answer.head);
-    for header in ["cross-origin-resource-policy: same-origin", "frame-ancestors 'none'", "nosniff"] {
+    for header in ["cross-origin-resource-policy: same-origin", "frame-ancestors 'none'", "nosniff"]
+    {
         assert!(answer.head.contains(header), "{}", answer.head);
     }
 }
@@ -52,7 +59,14 @@ fn only_the_whole_token_opens_the_page() {
     for app in [with_token("0.0.0.0:0"), with_token("0")] {
         let offer = |credentials| format!("Host: localhost\r\nAuthorization: {credentials}\r\n");
         expect(&app, "Host: localhost\r\n", 200, 401);
-        for wrong in ["Bearer open", "Bearer open:sesame!", "Bearer ", "open:sesame", "Basic Og==", "Basic !"] {
+        for wrong in [
+            "Bearer open",
+            "Bearer open:sesame!",
+            "Bearer ",
+            "open:sesame",
+            "Basic Og==",
+            "Basic !",
+        ] {
             expect(&app, &offer(wrong), 200, 401);
         }
         // The last is `me:open:sesame`.
@@ -69,7 +83,10 @@ fn a_bad_start_names_its_cause() {
     let (dog, taken) = (quiet_dog(), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = taken.local_addr().unwrap().port();
     let error = |address: &str| Server::builder(address).start(&dog).unwrap_err().to_string();
-    assert_eq!(error(&port.to_string()), format!("cannot listen on \"{port}\": port {port} is already in use"));
+    assert_eq!(
+        error(&port.to_string()),
+        format!("cannot listen on \"{port}\": port {port} is already in use")
+    );
     for address in ["", "70000", ":9100", "localhost", "localhost:http"] {
         assert!(error(address).ends_with("for loopback, or HOST:PORT"), "{}", error(address));
     }

@@ -71,7 +71,8 @@ fn idle_connections_give_way_to_a_probe() {
 fn a_probe_overtakes_waiting_scrapes() {
     let app = App::start();
     let _watches = app.crowd(10_000);
-    let scrape = |limit| send(app.port(), format!("GET /status?limit={limit} HTTP/1.1\r\n\r\n").as_bytes());
+    let scrape =
+        |limit| send(app.port(), format!("GET /status?limit={limit} HTTP/1.1\r\n\r\n").as_bytes());
     let scrapes: Vec<_> = (9_900..10_000).map(scrape).collect();
     assert_eq!(app.get("/healthz").status, 200);
     assert!(is_open(&scrapes[99]), "the last scrape was answered before the probe");

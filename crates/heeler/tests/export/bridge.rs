@@ -14,7 +14,8 @@ struct Cells(Mutex<HashMap<String, Arc<AtomicU64>>>);
 
 impl Cells {
     fn cell(&self, key: &Key) -> Arc<AtomicU64> {
-        let name = key.labels().fold(key.name().to_owned(), |name, label| name + " " + label.value());
+        let name =
+            key.labels().fold(key.name().to_owned(), |name, label| name + " " + label.value());
         self.0.lock().unwrap().entry(name).or_default().clone()
     }
 

@@ -43,7 +43,8 @@ impl Browser {
         drop(command);
 
         let (pipe, faults, requests) = (BufReader::new(ours), Vec::new(), Vec::new());
-        let mut browser = Self { pipe, session: None, calls: 0, faults, requests, process, _profile: profile };
+        let mut browser =
+            Self { pipe, session: None, calls: 0, faults, requests, process, _profile: profile };
         let target = browser.call("Target.createTarget", json!({ "url": "about:blank" }));
         let attach = json!({ "targetId": target["targetId"], "flatten": true });
         browser.session = Some(browser.call("Target.attachToTarget", attach)["sessionId"].take());
@@ -71,9 +72,15 @@ impl Browser {
             }
             let params = message["params"].take();
             match message["method"].as_str().unwrap_or_default() {
-                "Runtime.exceptionThrown" | "Page.javascriptDialogOpening" => self.faults.push(params),
-                "Log.entryAdded" if params["entry"]["source"] == "security" => self.faults.push(params),
-                "Network.requestWillBeSent" => self.requests.extend(params["request"]["url"].as_str().map(str::to_owned)),
+                "Runtime.exceptionThrown" | "Page.javascriptDialogOpening" => {
+                    self.faults.push(params)
+                }
+                "Log.entryAdded" if params["entry"]["source"] == "security" => {
+                    self.faults.push(params)
+                }
+                "Network.requestWillBeSent" => {
+                    self.requests.extend(params["request"]["url"].as_str().map(str::to_owned))
+                }
                 _ => {}
             }
         }
@@ -87,13 +94,16 @@ impl Browser {
     /// The text that a person sees in each match.
     pub fn texts(&mut self, selector: &str) -> Vec<String> {
         let all = format!("[...document.querySelectorAll({selector:?})]");
-        let shown = format!("{all}.filter(node => node.checkVisibility()).map(node => node.innerText)");
+        let shown =
+            format!("{all}.filter(node => node.checkVisibility()).map(node => node.innerText)");
         serde_json::from_value(self.eval(&shown)).unwrap_or_default()
     }
 
     #[track_caller]
     pub fn wait_for(&mut self, selector: &str, text: &str) {
-        wait_until(&format!("{text:?} in {selector}"), || self.texts(selector).iter().any(|found| found.contains(text)));
+        wait_until(&format!("{text:?} in {selector}"), || {
+            self.texts(selector).iter().any(|found| found.contains(text))
+        });
     }
 }
 

@@ -21,7 +21,8 @@ use testkit::{PATIENCE, ms, wait_until};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const MARKUP: &str = "<img src=x onerror=alert(1)></td><script>alert(2)</script>";
-const AWKWARD_NAMES: [&str; 5] = [MARKUP, "a\"b\\c\"} 1", "line\nbreak\0\x1b[2J", "a.b:1|c#x", "订单"];
+const AWKWARD_NAMES: [&str; 5] =
+    [MARKUP, "a\"b\\c\"} 1", "line\nbreak\0\x1b[2J", "a.b:1|c#x", "订单"];
 
 /// A watchdog and its listener.
 struct App {

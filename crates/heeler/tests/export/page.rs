@@ -20,7 +20,8 @@ fn the_page_follows_an_incident_and_shows_hostile_text_as_text() {
         assert!(names.contains(&name.to_owned()), "{name} is not in {names:?}");
     }
 
-    let diagnosis = Diagnosis::new(Cause::Blocked, format!("blocked on {MARKUP}")).with_note("dump", format!("at {MARKUP}"));
+    let diagnosis = Diagnosis::new(Cause::Blocked, format!("blocked on {MARKUP}"))
+        .with_note("dump", format!("at {MARKUP}"));
     let event = Event::new(EventKind::Failed, MARKUP).with_diagnosis(diagnosis);
     app.dog.emit(event.with_output(format!("printed {MARKUP}")));
     page.wait_for("summary", MARKUP);

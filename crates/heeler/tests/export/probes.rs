@@ -26,7 +26,9 @@ fn a_stall_fails_both_probes_by_name_until_the_next_beat() {
 fn a_dead_watch_fails_until_a_successor_beats() {
     let app = App::start();
     drop(app.dog.watch("orders", HOUR).unwrap());
-    wait_until("the death", || app.get("/healthz").body == "dead: \"orders\" ended without finishing\n");
+    wait_until("the death", || {
+        app.get("/healthz").body == "dead: \"orders\" ended without finishing\n"
+    });
     let successor = app.dog.watch("orders", HOUR).unwrap();
     successor.beat();
     wait_until("the recovery", || probes(&app) == [200, 200]);
@@ -45,7 +47,8 @@ fn readiness_waits_for_the_first_beat() {
 #[test]
 fn the_answer_stays_short_however_many_have_stalled() {
     let app = App::start();
-    let _watches: Vec<_> = (0..200).map(|_| app.dog.watch_task("\x1b".repeat(1_000), ms(10)).unwrap()).collect();
+    let _watches: Vec<_> =
+        (0..200).map(|_| app.dog.watch_task("\x1b".repeat(1_000), ms(10)).unwrap()).collect();
     wait_until("the stalls", || app.dog.health().troubled.len() == 100);
     let body = app.get("/healthz").body;
     assert!(body.len() < 10_000 && body.ends_with("and more\n"), "{}", body.len());
@@ -53,7 +56,8 @@ fn the_answer_stays_short_however_many_have_stalled() {
 
 #[test]
 fn everything_answers_while_the_applications_runtime_is_blocked() {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
     let dog = quiet_dog();
     let server = runtime.block_on(async { Server::builder("0").start(&dog).unwrap() });
     let barrier = Arc::new(Barrier::new(3));
@@ -62,7 +66,8 @@ fn everything_answers_while_the_applications_runtime_is_blocked() {
     }
     barrier.wait();
     let _watch = stalled(&dog, "orders");
-    let statuses = ["/healthz", "/metrics", "/status"].map(|path| get(server.local_addr().port(), path, "").status);
+    let statuses = ["/healthz", "/metrics", "/status"]
+        .map(|path| get(server.local_addr().port(), path, "").status);
     barrier.wait();
     assert_eq!(statuses, [503, 200, 200]);
 }

@@ -10,7 +10,11 @@ const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/prometheu
 
 #[test]
 fn the_rules_pass_their_unit_tests() {
-    let mut promtool = Process::spawn(Command::new("promtool").args(["test", "rules", "heeler.rules.test.yml"]).current_dir(RULES));
+    let mut promtool = Process::spawn(
+        Command::new("promtool")
+            .args(["test", "rules", "heeler.rules.test.yml"])
+            .current_dir(RULES),
+    );
     assert!(promtool.wait().success());
 }
 
@@ -53,9 +57,13 @@ fn prometheus_scrapes_a_crowded_process_and_fires_for_the_stalled_watch() {
     let firing = query(r#"ALERTS{alertname="HeelerWatchStalled", alertstate="firing"}"#);
     assert_eq!((firing.len(), &firing[0]["metric"]["watch"]), (1, &"orders".into()));
     let awkward = query(r#"heeler_watch_limit_seconds{watch!~"job.*"} == 3600"#);
-    let names: Vec<_> = awkward.iter().map(|series| series["metric"]["watch"].as_str().unwrap()).collect();
+    let names: Vec<_> =
+        awkward.iter().map(|series| series["metric"]["watch"].as_str().unwrap()).collect();
     assert_eq!(names.len(), AWKWARD_NAMES.len(), "{names:?}");
-    assert!([MARKUP, AWKWARD_NAMES[1], "订单"].iter().all(|name| names.contains(name)), "{names:?}");
+    assert!(
+        [MARKUP, AWKWARD_NAMES[1], "订单"].iter().all(|name| names.contains(name)),
+        "{names:?}"
+    );
     assert_eq!(query("sum(heeler_watches)")[0]["value"][1], "10011");
     assert_eq!(query(r#"heeler_stalls_total{group="default"}"#)[0]["value"][1], "1");
     query("heeler_scanner_lateness_seconds_count > 0");

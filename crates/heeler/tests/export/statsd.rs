@@ -61,7 +61,10 @@ fn no_name_can_break_or_forge_a_line() {
         let (name, rest) = line.split_once(':').unwrap();
         let (value, kind) = rest.split_once('|').unwrap();
         assert!(name.starts_with("shop.eu.") && value.parse::<u64>().is_ok(), "{line}");
-        assert!(name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte)), "{line}");
+        assert!(
+            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte)),
+            "{line}"
+        );
         assert!(["c", "g"].contains(&kind), "{line}");
     }
     assert_eq!(text.matches("watchdog_mega_miss:1|c").count(), AWKWARD_NAMES.len());

@@ -19,9 +19,13 @@ pub(super) struct Access {
 
 impl Access {
     pub fn new(listener: IpAddr, token: Option<Secret>) -> Result<Self> {
-        let fits_a_header = |token: &str| token.len() <= MAX_TOKEN_BYTES && token.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+        let fits_a_header = |token: &str| {
+            token.len() <= MAX_TOKEN_BYTES && token.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        };
         if token.as_ref().is_some_and(|token| !fits_a_header(token.expose())) {
-            return Err(Error::new(format_args!("the token must be one line of up to {MAX_TOKEN_BYTES} ASCII characters")));
+            return Err(Error::new(format_args!(
+                "the token must be one line of up to {MAX_TOKEN_BYTES} ASCII characters"
+            )));
         }
         Ok(Self { loopback: listener.to_canonical().is_loopback(), token })
     }
@@ -38,7 +42,10 @@ impl Access {
             return Err(Refusal(StatusCode::FORBIDDEN, fault));
         }
         match (route.is_private(), &self.token) {
-            (true, Some(_)) => Err(Refusal(StatusCode::UNAUTHORIZED, "this needs the token, as a bearer token or as the password")),
+            (true, Some(_)) => Err(Refusal(
+                StatusCode::UNAUTHORIZED,
+                "this needs the token, as a bearer token or as the password",
+            )),
             (true, None) if !self.loopback => Err(Refusal(
                 StatusCode::FORBIDDEN,
                 "this needs a token, as the listener is not on loopback, and it was started without one",
@@ -65,6 +72,7 @@ fn offered_token(headers: &HeaderMap) -> Option<Vec<u8>> {
 fn cannot_be_rebound(host: &[u8]) -> bool {
     Authority::try_from(host).is_ok_and(|authority| {
         let host = authority.host();
-        host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        host.eq_ignore_ascii_case("localhost")
+            || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
     })
 }

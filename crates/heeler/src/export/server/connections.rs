@@ -84,7 +84,9 @@ impl House {
 
     fn make_room_for_answer(&self, guest: &Guest, bytes: usize) {
         let unsent = || lock(&self.0).iter().map(|guest| guest.unsent.load(Relaxed)).sum::<usize>();
-        while unsent() + bytes > MAX_UNSENT_BYTES && self.evict(|other| other.unsent.load(Relaxed) > 0) {}
+        while unsent() + bytes > MAX_UNSENT_BYTES
+            && self.evict(|other| other.unsent.load(Relaxed) > 0)
+        {}
         guest.unsent.store(bytes, Relaxed);
     }
 }
@@ -130,7 +132,11 @@ async fn attend(stream: TcpStream, guest: Arc<Guest>, house: Arc<House>, site: A
     house.leave(&guest);
 }
 
-async fn answer(request: Request<Incoming>, guest: &Guest, site: &Site) -> Result<Response<Bytes>, Refusal> {
+async fn answer(
+    request: Request<Incoming>,
+    guest: &Guest,
+    site: &Site,
+) -> Result<Response<Bytes>, Refusal> {
     if ![Method::GET, Method::HEAD].contains(request.method()) {
         return Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served"));
     }

@@ -28,7 +28,12 @@ pub(super) struct Desk {
 
 impl Desk {
     /// Runs `chore` now and then while nobody asks, and drops `running` last of all.
-    pub fn open(name: &str, exporter: Exporter, chore: fn(&Exporter), running: Sender<()>) -> Result<Self> {
+    pub fn open(
+        name: &str,
+        exporter: Exporter,
+        chore: fn(&Exporter),
+        running: Sender<()>,
+    ) -> Result<Self> {
         let (bell, rung) = mpsc::sync_channel(1);
         let desk = Self { waiting: Arc::default(), bell };
         let waiting = desk.waiting.clone();

@@ -115,16 +115,20 @@ impl ServerBuilder {
         })?;
         // Made first, so that a failure too waits for the threads to let go of the watchdog.
         let mut server = Server { address, stop: Some(stop), stopped: Mutex::new(stopped) };
-        server.address = opened.recv().map_err(Error::new)?.map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => Error::new(format_args!("port {} is already in use", address.port())),
-            _ => Error::new(error),
-        })?;
+        server.address =
+            opened.recv().map_err(Error::new)?.map_err(|error| match error.kind() {
+                io::ErrorKind::AddrInUse => {
+                    Error::new(format_args!("port {} is already in use", address.port()))
+                }
+                _ => Error::new(error),
+            })?;
         Ok(server)
     }
 }
 
 fn bind(address: SocketAddr) -> io::Result<(Runtime, TcpListener)> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     // For a quick restart. On Windows the same option would take the port from its owner.
     socket.set_reuseaddr(cfg!(unix))?;
