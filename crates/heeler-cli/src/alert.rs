@@ -1,8 +1,10 @@
 //! `heeler alert test`, and the `--alert` option that `heeler run` shares.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use heeler::Config;
 use heeler::alert::Sink;
 
 /// The sinks named on the command line.
@@ -37,12 +39,17 @@ enum Action {
     Test {
         #[command(flatten)]
         alerts: SinkArgs,
+        /// Also test the sinks in this file
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
     },
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Action::Test { alerts } = args.action;
-    let sinks = alerts.sinks()?;
+    let Action::Test { alerts, config } = args.action;
+    let config = config.map(Config::from_file).transpose()?;
+    let mut sinks = config.map_or_else(Vec::new, |config| config.alerts().to_vec());
+    sinks.extend(alerts.sinks()?);
     anyhow::ensure!(
         !sinks.is_empty(),
         "there is no sink to test; give --alert, or a --config with alerts"

@@ -4,7 +4,7 @@
 //! the kill thread may take it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Barrier, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::Sink;
@@ -12,8 +12,8 @@ use super::incident::Change;
 use super::outbox::{Outbox, Parcel};
 use super::service::Failure;
 use crate::stats::{SinkStats, Snapshot, Source};
-use crate::watch::{Hub, Listener};
-use crate::{Error, Event, Result};
+use crate::watch::{Hub, Listener, spawn};
+use crate::{Event, Result};
 
 /// How long a thread goes on sending after its watchdog has ended.
 const LAST_CALL: Duration = Duration::from_secs(10);
@@ -45,7 +45,8 @@ impl Couriers {
                 state: Mutex::new(State { outbox, ends_by: None }),
                 changed: Condvar::new(),
             });
-            courier.spawn()?;
+            let sender = Arc::clone(&courier);
+            spawn("alert", move || sender.run())?;
             hub.add_source(Arc::downgrade(&courier) as Weak<dyn Source>);
             couriers.0.push(courier);
         }
@@ -55,6 +56,7 @@ impl Couriers {
 
 impl Listener for Couriers {
     fn hear(&self, event: &Event) {
+        // Our own reports can arrive here with a sink's mutex held. They are no change.
         let Some(change) = Change::of(event) else { return };
         for courier in &self.0 {
             courier.update(|state| state.outbox.handle_event(change, event, Instant::now()));
@@ -89,20 +91,6 @@ impl Drop for Couriers {
 }
 
 impl Courier {
-    /// Returns once the thread runs: starting one needs the loader lock, which a stuck thread may
-    /// soon hold.
-    fn spawn(self: &Arc<Self>) -> Result<()> {
-        let running = Arc::new(Barrier::new(2));
-        let (courier, started) = (Arc::clone(self), Arc::clone(&running));
-        let thread = std::thread::Builder::new().name("heeler-alert".to_owned()).spawn(move || {
-            started.wait();
-            courier.run();
-        });
-        thread.map_err(|error| Error::new(error).context("cannot start an alert thread"))?;
-        running.wait();
-        Ok(())
-    }
-
     fn run(&self) {
         let mut state = self.lock();
         loop {

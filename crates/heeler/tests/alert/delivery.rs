@@ -169,7 +169,9 @@ fn a_kill_is_told_before_the_abort_and_a_hung_sink_cannot_stop_it() {
     let (hung, sound) = (Recorder::answering(|_| Reply::Hang), Recorder::start());
     let urls = format!("{} {}", hung.url("/#timeout=1h"), sound.url("/"));
     let scratch = tempfile::tempdir().unwrap();
-    assert!(!Process::spawn(this_test_as(&urls).current_dir(&scratch)).wait().success());
+    let mut child = Process::spawn(this_test_as(&urls).current_dir(&scratch));
+    assert!(!child.wait().success());
+    assert!(child.stderr().contains("webhook-1 did not take the kill alert"));
     let last = bodies(&sound).pop().unwrap();
     assert_eq!([&last["event"], &last["status"]], ["kill", "firing"]);
 }
