@@ -30,7 +30,8 @@ impl Change {
         let key = event.incident.map_or(Key::Job, Key::Watch);
         match event.kind() {
             EventKind::LockLost => Some(Self::Opens(Key::Lock)),
-            EventKind::LockAcquired => Some(Self::Closes(Key::Lock)),
+            // A standby is healthy, and may never lead again.
+            EventKind::LockAcquired | EventKind::Standby => Some(Self::Closes(Key::Lock)),
             EventKind::Recovered => Some(Self::Closes(key)),
             EventKind::Exited | EventKind::Skipped => Some(Self::Closes(Key::Job)),
             kind => (kind.is_alarm() || event.fatal).then_some(Self::Opens(key)),

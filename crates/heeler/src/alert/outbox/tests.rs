@@ -122,6 +122,9 @@ fn each_incident_is_closed_only_by_its_own_event() {
     assert_eq!(world.heard(), [(Stage::Firing, Stall)]);
     world.hear(LockAcquired, "pool", None);
     assert_eq!(world.heard()[1..], [(Stage::Resolved, LockAcquired)]);
+    world.hear(LockLost, "pool", None);
+    world.hear(Standby, "pool", None);
+    assert_eq!(world.heard()[2..], [(Stage::Firing, LockLost), (Stage::Resolved, Standby)]);
 }
 
 #[test]
