@@ -1,0 +1,283 @@
+//! The queue of requests from one runtime to one server, and the tasks that send them in batches.
+//!
+//! The tasks run on the caller's own runtime, so a lone request crosses no thread, and a runtime
+//! that is stuck holds up only its own requests. Whatever arrives while a batch is out forms the
+//! next one. A second task, with its own connection, lets client and server work at once.
+
+use std::collections::VecDeque;
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use redis::Value;
+use tokio::runtime;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, Sleep};
+
+use super::address::Node;
+use super::connection::{Dialer, ServerId, silence, unreachable};
+use super::request::{Action, Owner, Request};
+use super::session::{REPLICA_WAIT, Session};
+use crate::lock::clock::Moment;
+use crate::lock::{Error, ErrorKind, Result};
+use crate::watch::lock as locked;
+
+const MAX_WORKERS: usize = 2;
+/// Keeps a script to well under a millisecond of the server's time.
+const MAX_BATCH: usize = 256;
+/// Fewer requests than this are not worth a round trip of their own.
+const MIN_SPLIT: usize = 8;
+const IDLE_LIFE: Duration = Duration::from_secs(30);
+
+pub struct Answer {
+    pub outcome: Value,
+    /// Just before the request left.
+    pub sent: Moment,
+    pub server: ServerId,
+}
+
+pub struct Job {
+    pub request: Request,
+    /// Follows a cluster's `ASK` redirection.
+    pub is_asking: bool,
+    pub outcome: Value,
+    timeout: Duration,
+    caller: Option<oneshot::Sender<Result<Answer>>>,
+}
+
+pub struct Lane {
+    pub runtime: runtime::Id,
+    pub node: Node,
+    dialer: Arc<Dialer>,
+    queue: Mutex<Queue>,
+    has_work: Notify,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<Job>,
+    workers: usize,
+    busy_workers: usize,
+    jobs_in_flight: usize,
+    is_closed: bool,
+}
+
+impl Lane {
+    pub fn new(runtime: runtime::Id, node: Node, dialer: Arc<Dialer>) -> Self {
+        Self { runtime, node, dialer, queue: Mutex::default(), has_work: Notify::new() }
+    }
+
+    /// Sends `request` once. The lane must belong to the current runtime.
+    pub async fn send(
+        self: &Arc<Self>,
+        request: Request,
+        is_asking: bool,
+        timeout: Duration,
+    ) -> Result<Answer> {
+        let (caller, answer) = oneshot::channel();
+        self.push(Job { request, is_asking, outcome: Value::Nil, timeout, caller: Some(caller) });
+        answer.await.unwrap_or_else(|_| Err(unreachable(&self.node, "the runtime has shut down")))
+    }
+
+    fn push(self: &Arc<Self>, job: Job) {
+        let mut queue = locked(&self.queue);
+        queue.jobs.push_back(job);
+        if queue.jobs.len() == 1 {
+            self.summon_worker(queue);
+        }
+    }
+
+    fn summon_worker(self: &Arc<Self>, mut queue: std::sync::MutexGuard<'_, Queue>) {
+        if queue.busy_workers < queue.workers {
+            drop(queue);
+            // The one that worked last, so that a lone caller keeps to one connection.
+            self.has_work.notify_last();
+        } else if queue.workers < MAX_WORKERS {
+            queue.workers += 1;
+            drop(queue);
+            let lane = Arc::clone(self);
+            let worker = Worker { lane, session: None, batch: Vec::new(), in_flight: None };
+            tokio::spawn(worker.run());
+        }
+    }
+
+    /// Ends the workers once the queue is empty.
+    pub fn close(&self) {
+        locked(&self.queue).is_closed = true;
+        self.has_work.notify_waiters();
+    }
+}
+
+struct Worker {
+    lane: Arc<Lane>,
+    session: Option<Session>,
+    batch: Vec<Job>,
+    /// The size of the batch that the queue counts as out with this worker.
+    in_flight: Option<usize>,
+}
+
+impl Worker {
+    async fn run(mut self) {
+        // One timer that is only ever pushed back costs far less than one for each batch.
+        let mut timer = pin!(tokio::time::sleep(self.lane.dialer.timeout));
+        while self.wait_for_batch(timer.as_mut()).await {
+            let size = self.batch.len();
+            if let Err(error) = self.send_batch(timer.as_mut()).await {
+                if self.session.take().is_some() {
+                    self.lane.dialer.note_break();
+                }
+                // Failing the queue too keeps callers from waiting out one timeout after another.
+                let queued = std::mem::take(&mut locked(&self.lane.queue).jobs);
+                let jobs = self.batch.drain(..).chain(queued);
+                jobs.filter_map(|job| job.caller).for_each(|it| drop(it.send(Err(error.clone()))));
+            }
+            self.land(&mut locked(&Arc::clone(&self.lane).queue));
+            if size > 1 {
+                // The callers just woken will fill the next batch.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn land(&mut self, queue: &mut Queue) {
+        if let Some(size) = self.in_flight.take() {
+            queue.busy_workers -= 1;
+            queue.jobs_in_flight -= size;
+        }
+    }
+
+    /// Gives `false` when the worker should end.
+    async fn wait_for_batch(&mut self, mut timer: Pin<&mut Sleep>) -> bool {
+        let lane = Arc::clone(&self.lane);
+        let mut idle = Duration::ZERO;
+        loop {
+            let has_work = lane.has_work.notified();
+            {
+                let mut queue = locked(&lane.queue);
+                if !queue.jobs.is_empty() {
+                    self.take_batch(&mut queue);
+                    if !queue.jobs.is_empty() {
+                        lane.summon_worker(queue);
+                    }
+                    return true;
+                }
+                if queue.is_closed || idle >= IDLE_LIFE {
+                    return false;
+                }
+            }
+            tokio::select! {
+                biased;
+                () = has_work => {}
+                () = timer.as_mut() => {
+                    idle += lane.dialer.timeout;
+                    timer.as_mut().reset(Instant::now() + lane.dialer.timeout);
+                }
+            }
+        }
+    }
+
+    /// Takes at most half of all the work, which leaves the other half to the other worker.
+    fn take_batch(&mut self, queue: &mut Queue) {
+        let half = (queue.jobs.len() + queue.jobs_in_flight).div_ceil(MAX_WORKERS);
+        let size = queue.jobs.len().min(half.clamp(MIN_SPLIT, MAX_BATCH));
+        let is_abandoned = |job: &Job| {
+            let is_unwanted = job.caller.as_ref().is_some_and(oneshot::Sender::is_closed);
+            is_unwanted && job.request.action.new_claim().is_some()
+        };
+        self.batch.extend(queue.jobs.drain(..size).filter(|job| !is_abandoned(job)));
+        queue.busy_workers += 1;
+        queue.jobs_in_flight += size;
+        self.in_flight = Some(size);
+    }
+
+    async fn send_batch(&mut self, mut timer: Pin<&mut Sleep>) -> Result<()> {
+        let Self { lane, session, batch, .. } = self;
+        let Some(timeout) = batch.iter().map(|job| job.timeout).min() else { return Ok(()) };
+        let (dialer, deadline) = (&*lane.dialer, Instant::now() + timeout);
+        let late = || Err(silence(&lane.node, timeout));
+        timer.as_mut().reset(deadline);
+        let live = match session {
+            Some(live) => live,
+            None => tokio::select! {
+                biased;
+                connection = Box::pin(dialer.dial(&lane.node)) => {
+                    session.insert(Session::new(connection?, dialer))
+                }
+                () = timer.as_mut() => return late(),
+            },
+        };
+        let (sent, server) = (Moment::now(), dialer.server_id(&live.connection));
+        tokio::select! {
+            biased;
+            ran = live.run(batch, dialer) => ran?,
+            () = timer.as_mut() => return late(),
+        }
+
+        let is_demoted = batch.iter().any(is_read_only);
+        let needs_replicas = |job: &Job| job.request.action.needs_replicas(&job.outcome);
+        for job in batch.extract_if(.., |job| !needs_replicas(job)) {
+            answer(lane, job, sent, server);
+        }
+        if !batch.is_empty() {
+            let mut replicated = pin!(live.replicate(sent, dialer));
+            let is_replicated = loop {
+                tokio::select! {
+                    biased;
+                    is_replicated = &mut replicated => break is_replicated?,
+                    () = timer.as_mut() => match timer.deadline() > deadline {
+                        true => return late(),
+                        false => timer.as_mut().reset(deadline + REPLICA_WAIT),
+                    },
+                }
+            };
+            for mut job in batch.drain(..) {
+                // With its caller gone, the job's lock is taken back.
+                if let Some(caller) = job.caller.take_if(|_| !is_replicated) {
+                    let _ = caller.send(Err(not_replicated(&lane.node)));
+                }
+                answer(lane, job, sent, server);
+            }
+        }
+        if is_demoted {
+            // The host's name may lead to the new master by now.
+            *session = None;
+        }
+        Ok(())
+    }
+}
+
+fn is_read_only(job: &Job) -> bool {
+    matches!(&job.outcome, Value::ServerError(error) if error.code() == "READONLY")
+}
+
+fn not_replicated(node: &Node) -> Error {
+    let fault = format_args!("no replica of {node} acknowledged within {REPLICA_WAIT:?}");
+    Error::new(ErrorKind::NotReplicated, fault)
+}
+
+/// Hands over the outcome, or takes back a lock whose caller has gone.
+///
+/// A caller that leaves sends a release of its own, but that can overtake the acquisition.
+fn answer(lane: &Arc<Lane>, mut job: Job, sent: Moment, server: ServerId) {
+    let is_granted = job.request.action.needs_replicas(&job.outcome);
+    let outcome = std::mem::replace(&mut job.outcome, Value::Nil);
+    let caller = job.caller.take();
+    let is_heard = caller.is_some_and(|it| it.send(Ok(Answer { outcome, sent, server })).is_ok());
+    if let Some(claim) = job.request.action.new_claim().filter(|_| is_granted && !is_heard) {
+        job.request.action = Action::Release { owner: Owner::Own(claim), announces: true };
+        lane.push(job);
+    }
+}
+
+impl Drop for Worker {
+    /// Also runs when the runtime shuts down. Callers of jobs dropped here send them again.
+    fn drop(&mut self) {
+        let lane = Arc::clone(&self.lane);
+        let mut queue = locked(&lane.queue);
+        self.land(&mut queue);
+        queue.workers -= 1;
+        let orphans = std::mem::take(&mut queue.jobs);
+        drop(queue);
+        drop(orphans);
+    }
+}

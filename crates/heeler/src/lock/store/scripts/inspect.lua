@@ -1,0 +1,16 @@
+-- KEYS: lock. Usual outcome: no such key. Otherwise owner, hold count and time left, or 0 for a
+-- key of another shape, which is never read in full.
+local function inspect(key)
+  local fields = redis.pcall('hlen', key)
+  if fields == 0 then return nil end
+  if type(fields) == 'table' then return fields end
+  if fields > 1 then return 0 end
+  local owner = redis.call('hkeys', key)[1]
+  if #owner > 256 or redis.call('hstrlen', key, owner) > 10 then return 0 end
+  return { owner, redis.call('hget', key, owner), redis.call('pttl', key) }
+end
+
+for i = 1, #KEYS do
+  report(i, inspect(KEYS[i]))
+end
+return outcomes
