@@ -1,6 +1,7 @@
 //! Real Redis and Valkey servers on free loopback ports.
 
 mod cluster;
+mod redisson;
 mod sentinel;
 mod tls;
 
@@ -13,6 +14,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 pub use cluster::Cluster;
+pub use redisson::Redisson;
 pub use sentinel::Sentinels;
 pub use tls::Certificates;
 

@@ -23,6 +23,8 @@ impl Cluster {
 
     /// Starts `size` masters, and waits until they agree on the slots.
     pub fn start_with(setup: &Setup, size: usize) -> Self {
+        // Nodes pass news on at least every half of this.
+        let setup = setup.clone().line("cluster-node-timeout 5000");
         let masters: Vec<_> =
             (0..size).map(|_| Server::launch(setup.clone(), Role::ClusterNode)).collect();
         for (index, master) in masters.iter().enumerate() {
@@ -53,10 +55,10 @@ impl Cluster {
         });
         master.wait_for_replica();
         wait_until_serving(&replica);
-        let replica_id = node_id(&replica);
+        let role = format!("slave {master_id}");
         wait_until("every master to know the replica", || {
             let mut views = self.masters.iter().map(|it| it.query::<String>(&["CLUSTER", "NODES"]));
-            views.all(|view| view.contains(&replica_id))
+            views.all(|view| view.contains(&role))
         });
         self.replica = Some(replica);
     }

@@ -1,0 +1,109 @@
+//! Many waiters, and whose turn it is.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::thread;
+
+use futures_util::future::join_all;
+use heeler::lock::ErrorKind;
+use testkit::redis::Server;
+use testkit::{ms, wait_until};
+
+use crate::support::*;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn waiting_on_ten_thousand_names_takes_few_connections() {
+    let server = Server::start();
+    let (ours, theirs) = (async_client(&server.url()).await, async_client(&server.url()).await);
+    let names: Vec<_> = (0..10_000).map(|index| format!("job {index}")).collect();
+    let take_all = |locks: &heeler::lock::Locks| {
+        let locks = names.iter().map(|name| locks.lock(name).lease(HOUR));
+        join_all(locks.map(|lock| tokio::spawn(async move { lock.acquire().await.unwrap() })))
+    };
+    let guards = take_all(&ours).await;
+    let waiters = take_all(&theirs);
+    wait_until("every name to be subscribed", || info(&server, "pubsub_channels:") == 10_000);
+    assert!(info(&server, "connected_clients:") <= 6);
+
+    drop(guards);
+    assert!(waiters.await.iter().all(Result::is_ok));
+    wait_until("every subscription to go", || info(&server, "pubsub_channels:") == 0);
+}
+
+#[test]
+fn a_waiter_does_not_poll() {
+    let server = Server::start();
+    let _guard = client(&server.url()).lock("job").lease(HOUR).acquire().unwrap();
+    let rival = client(&server.url()).lock("job").wait(ms(3000));
+    assert_eq!(kind_of(rival.acquire()), ErrorKind::Busy);
+    // One try each at the start, on subscribing and at the limit, and one to spare.
+    assert!(info(&server, "cmdstat_hexists:calls=") <= 4);
+}
+
+#[tokio::test]
+async fn tries_at_one_name_in_one_batch_have_one_winner() {
+    let server = Server::start();
+    let lock = async_client(&server.url()).await.lock("job");
+    for lock in [lock.clone(), lock.fenced()] {
+        let outcomes = join_all((0..25).map(|_| lock.try_acquire())).await;
+        assert_eq!(outcomes.iter().filter(|it| it.as_ref().unwrap().is_some()).count(), 1);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn busy_clients_exclude_each_other_and_all_get_turns() {
+    let server = Server::start();
+    let is_inside = Arc::new(AtomicBool::new(false));
+    let total = Arc::new(AtomicU32::new(0));
+    let mut clients = Vec::new();
+    for tasks in [1, 8, 8] {
+        clients.push((async_client(&server.url()).await.lock("job").lease(HOUR), tasks));
+    }
+    let clients = clients.into_iter().map(|(lock, tasks)| {
+        join_all((0..tasks).map(|_| {
+            let (lock, is_inside, total) = (lock.clone(), is_inside.clone(), total.clone());
+            tokio::spawn(async move {
+                let mut turns = 0;
+                while total.fetch_add(1, SeqCst) < 4000 {
+                    let guard = lock.acquire().await.unwrap();
+                    assert!(!is_inside.swap(true, SeqCst));
+                    tokio::task::yield_now().await;
+                    is_inside.store(false, SeqCst);
+                    guard.release().await.unwrap();
+                    turns += 1;
+                }
+                turns
+            })
+        }))
+    });
+    for tasks in join_all(clients).await {
+        assert!(tasks.into_iter().map(Result::unwrap).sum::<u32>() > 20);
+    }
+}
+
+#[test]
+fn a_client_that_yields_lets_a_waiting_rival_go_first() {
+    let server = Server::start();
+    let lock = client(&server.url()).lock("job").lease(HOUR);
+    lock.acquire().unwrap().release_and_yield(HOUR).unwrap();
+    let guard = lock.try_acquire().unwrap().expect("with nobody waiting there is no head start");
+
+    let rival = client(&server.url()).lock("job");
+    let waiter = thread::spawn(move || rival.acquire().unwrap().release().unwrap());
+    wait_for_subscribers(&server, "job", 1);
+    guard.release_and_yield(ms(2000)).unwrap();
+    assert!(lock.try_acquire().unwrap().is_none());
+    let _guard = lock.acquire().unwrap();
+    assert!(waiter.is_finished());
+}
+
+#[test]
+fn a_foreign_holder_without_an_expiry_is_waited_for() {
+    let server = Server::start();
+    server.query::<()>(&["HSET", "job", "0b0e9a3c-5f0c-4c60-9d1e-0a6b1f6f3a11:1", "1"]);
+    let lock = client(&server.url()).lock("job").fenced();
+    assert_eq!(kind_of(lock.clone().wait(ms(100)).acquire()), ErrorKind::Busy);
+    assert_eq!(lock.remaining().unwrap(), Some(std::time::Duration::MAX));
+    assert!(lock.force_release().unwrap());
+    assert!(lock.try_acquire().unwrap().is_some());
+}
