@@ -1,6 +1,7 @@
 //! Servers and waits that heeler's tests share.
 
 pub mod child;
+pub mod events;
 pub mod http;
 pub mod proxy;
 pub mod redis;
