@@ -7,6 +7,7 @@ pub mod event_loop;
 pub mod export;
 #[cfg(feature = "lock")]
 pub mod lock;
+pub mod poller;
 pub mod restart;
 pub mod stats;
 #[cfg(unix)]

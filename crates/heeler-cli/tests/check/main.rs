@@ -14,7 +14,8 @@ fn check(file: &Path, options: &[&str]) -> Result<String, String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_heeler"));
     command.arg("check").arg(file).args(options).env("STORE", "redis://:hunter2@127.0.0.1");
     let output = command.output().unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(!stdout.contains("hunter2") && !stderr.contains("hunter2"), "{stdout}{stderr}");
     match output.status.code() {
         Some(0) => Ok(stdout),
@@ -36,14 +37,16 @@ fn settings_of(text: impl AsRef<[u8]>) -> Result<Value, String> {
 #[test]
 fn every_sample_gets_its_verdict_and_reads_the_same_however_it_is_saved() {
     let verdicts = std::fs::read_to_string(sample("verdicts.tsv")).unwrap();
-    let verdicts: Vec<_> = verdicts.lines().skip(1).filter_map(|row| row.split_once('\t')).collect();
+    let verdicts: Vec<_> =
+        verdicts.lines().skip(1).filter_map(|row| row.split_once('\t')).collect();
     assert_eq!(verdicts.len(), 44);
     for (name, verdict) in verdicts {
         match settings(&sample(name)) {
             Ok(expected) => {
                 assert_ne!(verdict, "reject", "{name}");
                 let text = std::fs::read_to_string(sample(name)).unwrap();
-                let windows = format!("\u{feff}# saved on Windows\n{text}\n").replace('\n', " \r\n");
+                let windows =
+                    format!("\u{feff}# saved on Windows\n{text}\n").replace('\n', " \r\n");
                 assert_eq!(settings_of(windows).as_ref(), Ok(&expected), "{name}");
                 let printed = check(&sample(name), &[]).unwrap();
                 assert_eq!(settings_of(printed), Ok(expected), "{name}");
@@ -67,7 +70,8 @@ fn values_mean_what_they_do_in_envoy() {
             "multikill_threshold": 60.0, "actions": [],
         })
     );
-    for same in ["01_example_with_ms.yaml", "07_snake_case.json", "10_duration_seconds_nanos.yaml"] {
+    for same in ["01_example_with_ms.yaml", "07_snake_case.json", "10_duration_seconds_nanos.yaml"]
+    {
         assert_eq!(workers(same), workers("02_example_in_seconds.yaml"));
     }
     assert_eq!(workers("20_duration_null.yaml"), workers("03_empty.yaml"));
@@ -123,7 +127,10 @@ fn named_groups_own_actions_and_secrets_load_and_the_secrets_stay_hidden() {
          store: env:STORE\nalerts:\n- webhook: http://127.0.0.1/hunter2\n",
     );
     let settings = settings.unwrap();
-    assert_eq!(settings["watchdogs"]["io"]["actions"], json!([{"event": "megamiss", "custom": "page"}]));
+    assert_eq!(
+        settings["watchdogs"]["io"]["actions"],
+        json!([{"event": "megamiss", "custom": "page"}])
+    );
     assert_eq!((&settings["store"], &settings["alerts"]), (&json!("***"), &json!(["webhook"])));
     for mistake in [
         "store: \"redis://:hunter2@host\nalerts: [",

@@ -148,7 +148,10 @@ fn truth(node: &Node<'_>) -> Result<bool> {
 }
 
 fn read_store(node: &Node<'_>) -> Result<Secret> {
-    node.blame(Secret::resolve(node.text()?))
+    let url = node.blame(Secret::resolve(node.text()?))?;
+    #[cfg(feature = "lock")]
+    crate::lock::Locks::builder(url.expose()).build().map_err(|error| node.refuse(error))?;
+    Ok(url)
 }
 
 #[cfg(feature = "alerts")]

@@ -87,7 +87,10 @@ mod tests {
         for _ in 0..3 {
             cadence.handle_failure(now);
             assert_eq!(cadence.poll_timeout() - now, 60 * SECOND);
-            assert_eq!([false, true].map(|round| cadence.breaker(round)), [Breaker::Open, Breaker::HalfOpen]);
+            assert_eq!(
+                [false, true].map(|round| cadence.breaker(round)),
+                [Breaker::Open, Breaker::HalfOpen]
+            );
             now = cadence.poll_timeout();
         }
         cadence.handle_success(now);

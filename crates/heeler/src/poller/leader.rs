@@ -20,11 +20,6 @@ pub(super) struct Leader {
 }
 
 impl Leader {
-    /// Leaves a hold that is still good to run out, as a round may still be counting on it.
-    pub fn let_expire(&mut self) {
-        std::mem::forget(self.guard.take_if(|guard| guard.check().is_ok()));
-    }
-
     pub fn hold(&self) -> Option<Hold> {
         self.guard.as_ref().map(Guard::hold)
     }
@@ -42,7 +37,10 @@ impl Supervisor {
         loop {
             self.rest(Duration::ZERO)?;
             let attempt = wanted.try_acquire().transpose().unwrap_or_else(|| {
-                self.emit(EventKind::Standby, format_args!("waits for the lock {:?}", wanted.name()));
+                self.emit(
+                    EventKind::Standby,
+                    format_args!("waits for the lock {:?}", wanted.name()),
+                );
                 self.status.clear_failures();
                 let _idle = watch.idle();
                 lock(&self.status.stats).standby = true;
@@ -60,7 +58,9 @@ impl Supervisor {
                     self.emit(EventKind::LockAcquired, "leads");
                     return Continue(());
                 }
-                Err(error) if error.kind() == ErrorKind::Cancelled => return Break(ShiftEnd::Stopped),
+                Err(error) if error.kind() == ErrorKind::Cancelled => {
+                    return Break(ShiftEnd::Stopped);
+                }
                 Err(error) if error.kind() == ErrorKind::Busy => {}
                 Err(error) => {
                     store_failed = true;

@@ -88,14 +88,35 @@ impl Supervisor {
     ) -> Result<Stopper> {
         let attempt = format!("cannot start the poller {:?}", settings.name);
         settings.check().map_err(|error| error.context(&attempt))?;
-        let supervisor = Self {
-            dog: dog.clone(),
-            status: Arc::new(Status::new(settings.name.clone())),
+        let (dog, (started, outcome)) = (dog.clone(), mpsc::sync_channel(1));
+        // Made on its own thread, because a blocking guard stays on the thread that took it.
+        let supervise = move || {
+            let mut supervisor = Self::new(settings, dog, Box::new(runner));
+            match supervisor.new_watch() {
+                Ok(watch) => {
+                    let _ = started.send(Ok(supervisor.stopper()));
+                    ended(supervisor.run(watch));
+                    supervisor.outlast_round();
+                }
+                Err(error) => drop(started.send(Err(error))),
+            }
+        };
+        let thread = std::thread::Builder::new().name("heeler-poller".into()).spawn(supervise);
+        thread.map_err(|error| Error::new(error).context(attempt))?;
+        outcome.recv().map_err(Error::new)?
+    }
+
+    fn new(settings: Poller, dog: Watchdog, runner: Box<dyn Runner>) -> Self {
+        let status = Arc::new(Status::new(settings.name.clone()));
+        dog.add_source(Arc::downgrade(&status) as Weak<dyn Source>);
+        Self {
             cadence: Cadence::new(settings.period, settings.breaker, Instant::now()),
+            settings,
+            dog,
+            status,
             #[cfg(feature = "lock")]
             leader: Default::default(),
-            settings,
-            runner: Box::new(runner),
+            runner,
             signals: mpsc::channel(),
             whereabouts: Whereabouts::default(),
             rounds: 0,
@@ -103,20 +124,18 @@ impl Supervisor {
             left_behind: 0,
             failing_since: None,
             stop_by: None,
-        };
-        let watch = supervisor.new_watch()?;
-        dog.add_source(Arc::downgrade(&supervisor.status) as Weak<dyn Source>);
-        let stopper = Stopper {
-            signals: supervisor.signals.0.clone(),
-            #[cfg(feature = "lock")]
-            cancel: supervisor.leader.cancel.clone(),
-        };
-        let thread = std::thread::Builder::new().name("heeler-poller".into());
-        let started = thread.spawn(move || ended(supervisor.run(watch)));
-        started.map(|_| stopper).map_err(|error| Error::new(error).context(attempt))
+        }
     }
 
-    fn run(mut self, mut watch: TaskWatch) -> Result<()> {
+    fn stopper(&self) -> Stopper {
+        Stopper {
+            signals: self.signals.0.clone(),
+            #[cfg(feature = "lock")]
+            cancel: self.leader.cancel.clone(),
+        }
+    }
+
+    fn run(&mut self, mut watch: TaskWatch) -> Result<()> {
         loop {
             let Break(end) = self.shift(&watch);
             let stalled = watch.as_ref().is_stalled();
@@ -130,13 +149,18 @@ impl Supervisor {
                     drop(watch);
                 }
             }
-            self.leave_round();
-            #[cfg(feature = "lock")]
-            self.step_down();
+            self.dismiss_round();
+            // Whoever waits for the poller to end is not kept waiting for a stuck round.
+            if self.flight.is_none() || matches!(end, ShiftEnd::Over) {
+                self.outlast_round();
+            }
             match end {
                 ShiftEnd::Stopped => return Ok(()),
                 ShiftEnd::Fault(error) => {
-                    return Err(Error::new(format_args!("the poller {:?} {error}", self.settings.name)));
+                    return Err(Error::new(format_args!(
+                        "the poller {:?} {error}",
+                        self.settings.name
+                    )));
                 }
                 ShiftEnd::Over => {}
             }
@@ -166,7 +190,9 @@ impl Supervisor {
             lock(&self.status.stats).breaker = self.cadence.breaker(self.flight.is_some());
             let idle_until = self.flight.is_none().then(|| self.cadence.poll_timeout());
             let hold_check = self.is_leading().then(|| now + HOLD_CHECK);
-            match self.next_signal([idle_until, hold_check, self.stop_by].into_iter().flatten().min()) {
+            match self
+                .next_signal([idle_until, hold_check, self.stop_by].into_iter().flatten().min())
+            {
                 Some(Signal::Done(_, outcome)) => self.end_round(outcome, watch)?,
                 Some(Signal::Stalled) => self.handle_stall(watch)?,
                 Some(Signal::Stop) | None => {}
@@ -176,7 +202,8 @@ impl Supervisor {
 
     /// Waits for a signal. It takes note of a stop, and of the end of a round left behind.
     fn next_signal(&mut self, until: Option<Instant>) -> Option<Signal> {
-        let limit = until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
+        let limit =
+            until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
         let signal = self.signals.1.recv_timeout(limit).ok()?;
         match signal {
             Signal::Done(number, _) if self.flight.is_none() || number != self.rounds => {
@@ -289,21 +316,29 @@ impl Supervisor {
         Continue(())
     }
 
-    /// Gives up on the round under way. A hold is kept until that round has really ended or the
-    /// lease has, since the round may have just checked it.
-    fn leave_round(&mut self) {
+    /// Tells the round under way to stop, and gives it a moment to do so.
+    fn dismiss_round(&mut self) {
         let Some(flight) = &self.flight else { return };
         flight.stop.store(true, Relaxed);
         self.runner.abandon();
-        while self.is_leading() && self.stop_by.is_none_or(|limit| Instant::now() < limit + HOLD_CHECK) {
-            if let Some(Signal::Done(..)) = self.next_signal(Some(Instant::now() + HOLD_CHECK)) {
-                return self.land();
-            }
+        self.wait_for_round();
+    }
+
+    fn wait_for_round(&mut self) {
+        if let Some(Signal::Done(..)) = self.next_signal(Some(Instant::now() + HOLD_CHECK)) {
+            self.land();
         }
-        #[cfg(feature = "lock")]
-        self.leader.let_expire();
-        self.left_behind += 1;
+    }
+
+    /// Keeps the lock until a dismissed round has really ended or the lease has, since the round
+    /// may have only just checked it.
+    fn outlast_round(&mut self) {
+        while self.flight.is_some() && self.is_leading() {
+            self.wait_for_round();
+        }
+        self.left_behind += usize::from(self.flight.is_some());
         self.land();
+        self.step_down();
     }
 
     fn land(&mut self) {
@@ -336,4 +371,6 @@ impl Supervisor {
     fn must_step_down(&self, _: &TaskWatch) -> bool {
         false
     }
+
+    fn step_down(&mut self) {}
 }

@@ -47,7 +47,8 @@ where
     M: FnMut(Round) -> F + Send + 'static,
 {
     fn start(&mut self, mut job: Job) {
-        let (make, round, whereabouts) = (self.make.clone(), job.round.clone(), job.whereabouts.clone());
+        let (make, round, whereabouts) =
+            (self.make.clone(), job.round.clone(), job.whereabouts.clone());
         let work = async move {
             let mut work = pin!(async move {
                 let work = lock(&make)(round);

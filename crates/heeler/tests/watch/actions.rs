@@ -26,7 +26,10 @@ fn actions_run_in_order_with_the_graver_event_first() {
     let (dog, _heard) = Heard::start(builder.config(Config::default().group("io", policy)));
     let watch = dog.watch_builder("disk").group("io").thread().unwrap();
     ran.wait("the last action", |line| line.starts_with('d'));
-    assert_eq!(ran.filter(|_| true), ["a stall disk", "b stall disk", "c miss disk", "d miss disk"]);
+    assert_eq!(
+        ran.filter(|_| true),
+        ["a stall disk", "b stall disk", "c miss disk", "d miss disk"]
+    );
 
     let snapshot = dog.snapshot();
     let group = snapshot.groups.iter().find(|group| &*group.name == "io").unwrap();
@@ -56,7 +59,10 @@ fn an_action_or_callback_that_panics_or_hangs_holds_up_no_other() {
         watch.beat();
     }
     assert!(dog.snapshot().watches[0].misses >= 3);
-    assert_eq!(heard.wait(Warning).detail(), Some("the action \"panics\" failed: it panicked: on purpose"));
+    assert_eq!(
+        heard.wait(Warning).detail(),
+        Some("the action \"panics\" failed: it panicked: on purpose")
+    );
     assert!(dog.snapshot().scanner.failed_actions >= 3);
     watch.finish();
 }
@@ -64,11 +70,13 @@ fn an_action_or_callback_that_panics_or_hangs_holds_up_no_other() {
 #[test]
 fn the_backtrace_action_writes_a_stack_once_in_its_cooldown() {
     let mut child = in_child(|| {
-        let policy = Policy::default().miss(ms(200)).action(Miss, Action::backtrace_every(ms(600_000)));
+        let policy =
+            Policy::default().miss(ms(200)).action(Miss, Action::backtrace_every(ms(600_000)));
         let policy = policy.action(Miss, Action::custom("tell"));
         let (send, missed) = mpsc::channel();
         let builder = Watchdog::builder().log(Log::Off).config(Config::default().workers(policy));
-        let dog = builder.action("tell", move |_: &[Event]| send.send(()).unwrap()).start().unwrap();
+        let dog =
+            builder.action("tell", move |_: &[Event]| send.send(()).unwrap()).start().unwrap();
         let watch = dog.watch_builder("worker").group("workers").thread().unwrap();
         for _ in 0..3 {
             missed.recv().unwrap();
@@ -86,9 +94,11 @@ fn the_profile_action_writes_folded_stacks_up_to_its_cap() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("profiles");
     let (send, ran) = mpsc::channel();
-    let policy = Policy::default().miss(ms(100)).action(Miss, Action::profile_with(&path, ms(200), 2));
+    let policy =
+        Policy::default().miss(ms(100)).action(Miss, Action::profile_with(&path, ms(200), 2));
     let config = Config::default().workers(policy.action(Miss, Action::custom("tell")));
-    let builder = Watchdog::builder().config(config).action("tell", move |_| send.send(()).unwrap());
+    let builder =
+        Watchdog::builder().config(config).action("tell", move |_| send.send(()).unwrap());
     let (dog, _heard) = Heard::start(builder);
     for _ in 0..4 {
         let dog = dog.clone();
@@ -102,7 +112,8 @@ fn the_profile_action_writes_folded_stacks_up_to_its_cap() {
     wait_until("two profiles", || files().count() >= 2);
     assert_eq!(files().count(), 2);
     for file in files() {
-        let text = wait_for("its text", || fs::read_to_string(&file).ok().filter(|text| !text.is_empty()));
+        let text =
+            wait_for("its text", || fs::read_to_string(&file).ok().filter(|text| !text.is_empty()));
         let (stack, count) = text.lines().next().unwrap().rsplit_once(' ').unwrap();
         assert!(stack.starts_with("stuck,worker;") && stack.contains("hang_for_ever;"), "{stack}");
         assert!(count.parse::<u32>().unwrap() >= 1);
@@ -120,7 +131,8 @@ fn a_policy_that_cannot_work_is_refused_at_start() {
         (policy().action(Miss, Action::profile("")), "profile_path is empty"),
         (policy().action(Miss, Action::custom("page")), "no action is called \"page\""),
     ] {
-        let error = Watchdog::builder().config(Config::default().workers(policy)).start().unwrap_err();
+        let error =
+            Watchdog::builder().config(Config::default().workers(policy)).start().unwrap_err();
         assert!(error.to_string().contains(fault), "{error}");
     }
 }

@@ -83,7 +83,8 @@ fn holding_the_loggers_lock() {
             hang_for_ever()
         });
     });
-    child.wait_for_text("WARN heeler: heeler: warning: \"early\" event=\"warning\" watch=\"early\"");
+    child
+        .wait_for_text("WARN heeler: heeler: warning: \"early\" event=\"warning\" watch=\"early\"");
     assert_named_then_killed(child, "hang_for_ever");
 }
 
@@ -96,13 +97,16 @@ fn holding_the_loaders_lock() {
         let path = CString::new(library).unwrap();
         let dog = doomed(killing_after(2000)).on_event(|event| println!("heard {}", event.kind()));
         // SAFETY: the path is a C string, and the library only sleeps.
-        as_worker(&dog.start().unwrap(), || assert!(!unsafe { dlopen(path.as_ptr(), 1) }.is_null()));
+        as_worker(&dog.start().unwrap(), || {
+            assert!(!unsafe { dlopen(path.as_ptr(), 1) }.is_null())
+        });
     }
     let directory = tempfile::tempdir().unwrap();
     let [source, library] = ["slow.c", "slow.so"].map(|name| directory.path().join(name));
     let code = "#include <unistd.h>\n__attribute__((constructor)) void slow_plugin(void) { for (;;) pause(); }";
     std::fs::write(&source, code).unwrap();
-    let built = Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();
+    let built =
+        Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();
     assert!(built.unwrap().success());
     let child = Process::spawn(&mut this_test_as(library.to_str().unwrap()));
     child.wait_for_text("heard stall");

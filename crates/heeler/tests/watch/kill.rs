@@ -18,7 +18,8 @@ pub fn doomed(config: Config) -> Builder {
 }
 
 pub fn killing_after(millis: u64) -> Config {
-    Config::default().workers(Policy::default().miss(ms(millis / 4)).stall(ms(millis / 2)).kill(ms(millis)))
+    Config::default()
+        .workers(Policy::default().miss(ms(millis / 4)).stall(ms(millis / 2)).kill(ms(millis)))
 }
 
 #[track_caller]
@@ -46,7 +47,8 @@ fn a_kill_reports_runs_its_actions_past_a_hung_one_and_aborts() {
     });
     assert_aborts(&mut child);
     let stderr = child.stderr();
-    let report = &stderr[stderr.find("heeler: kill: \"worker_0\" has made no progress for ").unwrap()..];
+    let report =
+        &stderr[stderr.find("heeler: kill: \"worker_0\" has made no progress for ").unwrap()..];
     assert!(report.contains("(limit 300ms); aborting the process\n  blocked"), "{report}");
     assert!(report.contains("hang_for_ever") && child.stdout().contains("last words of worker_0"));
 }
@@ -77,7 +79,8 @@ fn the_abort_lands_on_the_stuck_thread() {
 #[test]
 fn a_multikill_names_each_stuck_thread() {
     let mut child = in_child(|| {
-        let policy = Policy::default().multikill(ms(300)).action(Multikill, Action::custom("count"));
+        let policy =
+            Policy::default().multikill(ms(300)).action(Multikill, Action::custom("count"));
         let dog = doomed(Config::default().workers(policy)).flush_timeout(ms(10_000));
         let dog = dog.action("count", |events| println!("{} stuck", events.len())).start().unwrap();
         thread::scope(|scope| {
@@ -111,7 +114,8 @@ fn each_group_obeys_its_own_kill_limit_from_one_file() {
         let mut child = Process::spawn(&mut this_test_as(limits));
         assert_aborts(&mut child);
         let stderr = child.stderr();
-        let kills: Vec<_> = stderr.lines().filter(|line| line.starts_with("heeler: kill")).collect();
+        let kills: Vec<_> =
+            stderr.lines().filter(|line| line.starts_with("heeler: kill")).collect();
         assert!(kills.len() == 1 && kills[0].contains(victim) && kills[0].contains("(limit 1s)"));
     }
 }
@@ -146,7 +150,8 @@ fn a_frozen_process_is_paused_and_not_killed_but_a_hang_across_the_pause_is_caug
         for child in &healthy {
             wait_until("the pause to be counted", || {
                 let stdout = child.stdout();
-                let last = stdout.rsplit_once('.').and_then(|(text, _)| text.rsplit_once("pauses: "));
+                let last =
+                    stdout.rsplit_once('.').and_then(|(text, _)| text.rsplit_once("pauses: "));
                 last.is_some_and(|(_, count)| count.parse::<u32>().unwrap() >= round)
             });
         }

@@ -357,10 +357,13 @@ fn no_stall_is_early_missed_or_more_than_a_twentieth_late() {
             let name = index.to_string();
             let stalls = sim.seen.extract_if(.., |seen| seen.watch == name);
             let stalls: Vec<_> = stalls.filter(|seen| seen.kind == Stall).collect();
-            let (earliest, latest) = ((beaten[index] + limit) * MS, beaten[index] * MS + limit * MS * 21 / 20 + 1);
+            let (earliest, latest) =
+                ((beaten[index] + limit) * MS, beaten[index] * MS + limit * MS * 21 / 20 + 1);
             match stalls.as_slice() {
                 [] => assert!(now * MS <= latest, "seed {seed}: missed"),
-                [stall] => assert!(stall.at > earliest && stall.at <= latest, "seed {seed}: {stall:?}"),
+                [stall] => {
+                    assert!(stall.at > earliest && stall.at <= latest, "seed {seed}: {stall:?}")
+                }
                 _ => panic!("seed {seed}: {stalls:?}"),
             }
             beat(&watches[index]);
