@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Finding, Outbox};
 use crate::EventKind;
 use crate::watch::clock::Nanos;
-use crate::watch::slot::Slot;
+use crate::watch::slot::{End, Slot};
 
 /// Deaths past this many are reported and counted, but not remembered.
 const CAPACITY: usize = 1024;
@@ -40,7 +41,12 @@ impl Graveyard {
             return;
         }
         let grave = self.graves.entry(slot.name.clone());
-        let grave = grave.or_insert(Grave { slot, incidents: Vec::new() });
+        let grave = grave.or_insert(Grave { slot: slot.clone(), incidents: Vec::new() });
+        // A death must show through an earlier abandonment, and the silence runs from the first.
+        if grave.slot.ended() == Some(End::Abandoned) {
+            slot.check_in.store(grave.slot.check_in.load(Relaxed), Relaxed);
+            grave.slot = slot;
+        }
         let is_news = incident.is_some() || grave.incidents.is_empty();
         if is_news && !grave.incidents.contains(&incident) {
             grave.incidents.push(incident);
