@@ -19,6 +19,8 @@ fn main() {
     for (name, part) in parts {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
             part();
+            // Lets its threads end, which would otherwise take their CPU time out of the next sum.
+            sleep(ms(100));
         }
     }
 }
@@ -37,7 +39,6 @@ fn time_calls<T>(state: &T, call: impl Fn(&T)) -> f64 {
     const TURNS: u32 = 1_000_000;
     let started = Instant::now();
     for _ in 0..TURNS {
-        let state = black_box(state);
         for _ in 0..8 {
             call(state);
             // Keeps the compiler from merging the stores.

@@ -3,11 +3,10 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::clock::{Nanos, nanos};
-use super::lock;
 use super::scanner::Message;
 use super::slot::{End, IDLE, NO_ALLOWANCE, Place, Slot};
 use crate::stats::WatchState;
@@ -26,20 +25,16 @@ pub type TaskWatch = Watch<OnTask>;
 /// Something that must make progress. Dropping it without [`finish`](Self::finish) reports `died`.
 #[must_use = "dropping a watch reports that its loop died"]
 pub struct Watch<K = OnThread> {
+    // Only a pointer, so that a loop can keep it in a register.
     progress: Progress,
-    /// The open scopes, innermost last, each with a number and its allowance. Boxed because few
-    /// watches have any.
-    scopes: OnceLock<Box<Scopes>>,
     kind: PhantomData<K>,
 }
-
-type Scopes = Mutex<Vec<(u64, Nanos)>>;
 
 impl<K> Watch<K> {
     pub(super) fn register(slot: Slot) -> Self {
         let slot = Arc::new(slot);
         slot.group.inbox.send(Message::Add(slot.clone()));
-        Self { progress: Progress(slot), scopes: OnceLock::new(), kind: PhantomData }
+        Self { progress: Progress(slot), kind: PhantomData }
     }
 
     #[inline]
@@ -76,7 +71,7 @@ impl<K> Watch<K> {
     #[track_caller]
     fn enter(&self, allowance: Nanos) -> Scope<'_, K> {
         let place = Location::caller();
-        let mut scopes = lock(self.scopes.get_or_init(Box::default));
+        let mut scopes = self.slot().scopes();
         let number = scopes.last().map_or(0, |(number, _)| number + 1);
         scopes.push((number, allowance));
         self.slot().allow(allowance, Some(place));
@@ -139,7 +134,7 @@ pub struct Scope<'a, K = OnThread> {
 
 impl<K> Drop for Scope<'_, K> {
     fn drop(&mut self) {
-        let mut scopes = lock(self.watch.scopes.get_or_init(Box::default));
+        let mut scopes = self.watch.slot().scopes();
         scopes.retain(|&(number, _)| number != self.number);
         let outer = scopes.last().map_or(NO_ALLOWANCE, |&(_, allowance)| allowance);
         self.watch.slot().allow(outer, Some(self.place));

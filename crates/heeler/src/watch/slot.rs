@@ -9,7 +9,7 @@
 
 use std::panic::Location;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
@@ -128,6 +128,9 @@ pub(super) struct Grace {
     pub start: Nanos,
 }
 
+/// The open scopes, innermost last, each with a number and its allowance.
+type Scopes = Vec<(u64, Nanos)>;
+
 pub(super) struct Slot {
     beat: AtomicPtr<Location<'static>>,
     allowance: AtomicU64,
@@ -139,6 +142,8 @@ pub(super) struct Slot {
     pub index: AtomicU32,
     pub misses: AtomicU32,
     pub stalls: AtomicU32,
+    /// Boxed because few watches have any. The scanner never touches it.
+    scopes: OnceLock<Box<Mutex<Scopes>>>,
     pub name: Arc<str>,
     pub group: Arc<Group>,
     pub grace: Grace,
@@ -158,6 +163,7 @@ impl Slot {
             index: AtomicU32::new(u32::MAX),
             misses: AtomicU32::new(0),
             stalls: AtomicU32::new(0),
+            scopes: OnceLock::new(),
             name,
             group,
             grace,
@@ -174,6 +180,10 @@ impl Slot {
     pub fn allow(&self, allowance: Nanos, place: Option<Place>) {
         self.beat(place.unwrap_or(NOWHERE));
         self.allowance.store(allowance, Release);
+    }
+
+    pub fn scopes(&self) -> MutexGuard<'_, Scopes> {
+        super::lock(self.scopes.get_or_init(Box::default))
     }
 
     /// Ends the watch, and says whether it was still alive.
