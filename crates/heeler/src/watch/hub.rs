@@ -99,7 +99,7 @@ impl Hub {
         if let Some(audience) = self.audience.upgrade().filter(|it| it.aborting.load(Relaxed)) {
             audience.tell(&event);
         } else if self.inbox.unread() < QUEUE {
-            self.inbox.send(Message::Forward(Notice::Event(Box::new(event))));
+            self.inbox.send(Message::Forward(Box::new(Notice::Event(Box::new(event)))));
         } else {
             self.counters.dropped_events.fetch_add(1, Relaxed);
         }

@@ -25,7 +25,7 @@ pub(super) enum Message {
     /// The watch has ended in a way that someone should hear of now.
     Look(Arc<Slot>),
     Condemn(Arc<Slot>),
-    Forward(Notice),
+    Forward(Box<Notice>),
     List(SyncSender<(Nanos, Vec<Arc<Slot>>)>),
     Health(SyncSender<Health>),
     /// The last handle is gone, so the scanner ends with its last watch.
@@ -146,7 +146,7 @@ impl Scanner {
             Message::Condemn(slot) => self.scan.condemn(&slot, now),
             Message::Forward(notice) => {
                 self.scan.outbox().end_scan();
-                self.scan.outbox().push(notice);
+                self.scan.outbox().push(*notice);
             }
             Message::List(reply) => {
                 drop(reply.try_send((now, self.scan.slots().cloned().collect())))

@@ -101,7 +101,7 @@ pub(super) enum End {
 }
 
 /// One look at a slot.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Reading {
     beat: Option<Place>,
     pub allowance: Nanos,
@@ -131,23 +131,25 @@ pub(super) struct Grace {
 /// The open scopes, innermost last, each with a number and its allowance.
 type Scopes = Vec<(u64, Nanos)>;
 
+/// What every pass reads comes first, because a pass over many slots is bound by memory.
+#[repr(C)]
 pub(super) struct Slot {
     beat: AtomicPtr<Location<'static>>,
     allowance: AtomicU64,
-    end: AtomicU8,
-    state: AtomicU8,
     /// The time of the scan that saw the last beat.
     pub check_in: AtomicU64,
+    end: AtomicU8,
+    state: AtomicU8,
     /// Where the slot is in its lane.
     pub index: AtomicU32,
+    pub target: Target,
+    pub grace: Grace,
+    pub group: Arc<Group>,
+    pub name: Arc<str>,
     pub misses: AtomicU32,
     pub stalls: AtomicU32,
     /// Boxed because few watches have any. The scanner never touches it.
     scopes: OnceLock<Box<Mutex<Scopes>>>,
-    pub name: Arc<str>,
-    pub group: Arc<Group>,
-    pub grace: Grace,
-    pub target: Target,
 }
 
 impl Slot {
@@ -191,6 +193,7 @@ impl Slot {
         self.end.compare_exchange(0, end as u8, Release, Relaxed).is_ok()
     }
 
+    #[inline]
     pub fn ended(&self) -> Option<End> {
         let ends = [End::Finished, End::Abandoned, End::Dropped, End::Panicked];
         ends.get(usize::from(self.end.load(Acquire)).wrapping_sub(1)).copied()
@@ -242,6 +245,7 @@ impl Slot {
     }
 
     /// The thresholds in force under a scope's `allowance`.
+    #[inline]
     pub fn limits(&self, allowance: Nanos, started: bool) -> Limits {
         let Grace { miss, stall, start } = self.grace;
         let limits = Limits { miss, stall, multikill: self.group.multikill, kill: self.group.kill };
@@ -251,6 +255,7 @@ impl Slot {
         }
     }
 
+    #[inline]
     pub fn set_state(&self, state: WatchState) {
         self.state.store(state as u8, Relaxed);
     }
@@ -296,7 +301,7 @@ impl Slot {
     /// Often enough that a threshold is seen to pass at most 5% late.
     pub fn scan_interval(&self) -> Nanos {
         const FINEST: Nanos = nanos(Duration::from_millis(1));
-        const COARSEST: Nanos = nanos(Duration::from_secs(2));
+        const COARSEST: Nanos = nanos(Duration::from_secs(3));
         let first = |started| self.limits(NO_ALLOWANCE, started).first();
         let interval = (first(false).min(first(true)) / 20).clamp(FINEST, COARSEST);
         // Keeping four bits lets watches with nearly the same limit share a lane.

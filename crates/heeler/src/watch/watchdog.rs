@@ -141,7 +141,7 @@ impl Shared {
         // A flush can itself raise events, about alerts that it could not deliver.
         for deadline in [deadline - limit / 10, deadline] {
             let left = deadline.saturating_duration_since(Instant::now());
-            self.ask(|reply| Message::Forward(Notice::Flush(reply)), left);
+            self.ask(|reply| Message::Forward(Box::new(Notice::Flush(reply))), left);
             if let Some(audience) = self.hub.audience.upgrade() {
                 audience.flush(deadline);
             }

@@ -38,6 +38,8 @@ struct Lane {
     next_pass: Nanos,
     /// Where the pass under way has got to.
     cursor: Option<usize>,
+    /// Whether that pass has met a watch that has ended.
+    has_retired: bool,
 }
 
 impl Lane {
@@ -64,6 +66,8 @@ pub(super) struct Scan {
     /// Quickest first.
     lanes: Vec<Lane>,
     books: Books,
+    /// Room for one chunk's readings.
+    readings: Vec<Reading>,
 }
 
 impl Scan {
@@ -74,7 +78,7 @@ impl Scan {
             appointments: BinaryHeap::with_capacity(CHUNK),
             census: None,
         };
-        Self { lanes: Vec::new(), books }
+        Self { lanes: Vec::new(), books, readings: Vec::with_capacity(CHUNK) }
     }
 
     pub fn outbox(&mut self) -> &mut Outbox {
@@ -89,7 +93,7 @@ impl Scan {
         let lane = found.unwrap_or_else(|| {
             let (group, next_pass) = (slot.group.clone(), now + interval);
             let place = self.lanes.partition_point(|lane| lane.interval <= interval);
-            let lane = Lane { group, interval, entries: Vec::new(), next_pass, cursor: None };
+            let lane = Lane { group, interval, entries: Vec::new(), next_pass, cursor: None, has_retired: false };
             self.lanes.insert(place, lane);
             place
         });
@@ -138,7 +142,7 @@ impl Scan {
                 lane.cursor = Some(0);
                 lane.next_pass = now + lane.interval;
             }
-            advance(lane, &mut self.books, clock);
+            advance(lane, &mut self.readings, &mut self.books, clock);
             self.take_census(now);
         }
         self.lanes.retain(|lane| !lane.entries.is_empty());
@@ -206,21 +210,19 @@ fn find<'a>(lanes: &'a mut [Lane], slot: &Arc<Slot>) -> Option<(&'a mut Entry, N
 }
 
 /// Takes a pass one chunk further, and at its end drops the watches that have ended.
-fn advance(lane: &mut Lane, books: &mut Books, clock: &mut impl FnMut() -> Nanos) {
+fn advance(lane: &mut Lane, readings: &mut Vec<Reading>, books: &mut Books, clock: &mut impl FnMut() -> Nanos) {
     let Some(start) = lane.cursor else { return };
     let end = (start + CHUNK).min(lane.entries.len());
     let chunk = &mut lane.entries[start..end];
-    let mut readings = [Reading::default(); CHUNK];
     let before = clock();
-    for (reading, entry) in readings.iter_mut().zip(&*chunk) {
-        *reading = entry.slot.read();
-    }
+    readings.extend(chunk.iter().map(|entry| entry.slot.read()));
     let moment = Moment { before, after: clock(), next_pass: lane.next_pass };
-    for (entry, reading) in chunk.iter_mut().zip(readings) {
+    for (entry, reading) in chunk.iter_mut().zip(readings.drain(..)) {
         entry.judge(reading, moment, books);
+        lane.has_retired |= entry.retired;
     }
     lane.cursor = (end < lane.entries.len()).then_some(end);
-    if lane.cursor.is_none() {
+    if lane.cursor.is_none() && std::mem::take(&mut lane.has_retired) {
         sweep(&mut lane.entries);
     }
 }
