@@ -172,7 +172,7 @@ fn million() {
             watches.iter().filter(|_| beating).for_each(|watch| watch.beat());
             sleep(ms(1000));
         };
-        let [share] = share_of_core(["heeler-"], || (0..10).for_each(|_| second()));
+        let [share] = share_of_core(["heeler-"], || (0..27).for_each(|_| second()));
         println!("  {label}: {share:.2}% of a core");
     }
     watches.into_iter().for_each(|watch| watch.finish());
