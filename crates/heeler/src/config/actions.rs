@@ -20,8 +20,8 @@ const ENVOY_TYPES: [(&str, &str); 3] = [
 ];
 
 pub(super) fn read(item: &Node<'_>) -> Result<(EventKind, Action)> {
-    let field = |name| Ok(item.entries()?.into_iter().find(|(key, _)| *key == name));
-    let (event, action) = if let Some((_, run)) = field("run")? {
+    let run = item.entries()?.into_iter().find(|(key, _)| *key == "run");
+    let (event, action) = if let Some((_, run)) = run {
         built_in(&run, run.text()?, item, ["event", "run"])?
     } else {
         let [event, config, custom, _] = item.fields(["event", "config", "custom", "run"])?;
