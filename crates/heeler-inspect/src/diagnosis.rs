@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::Frame;
+use crate::frame::{Frame, Stack};
 use crate::text::OneLine;
 
 // Bounds on the printed report. The accessors and the JSON form give everything that was kept.
@@ -67,9 +67,8 @@ pub struct Diagnosis {
     pub(crate) summary: String,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
     pub(crate) stuck_thread: Option<ThreadName>,
-    pub(crate) frames: Vec<Frame>,
-    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
-    pub(crate) no_stack: Option<String>,
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    pub(crate) stack: Stack,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Vec::is_empty"))]
     pub(crate) threads: Vec<ThreadGroup>,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Vec::is_empty"))]
@@ -83,8 +82,7 @@ impl Diagnosis {
             cause,
             summary: OneLine(&summary.into()).to_string(),
             stuck_thread: None,
-            frames: Vec::new(),
-            no_stack: None,
+            stack: Stack::default(),
             threads: Vec::new(),
             notes: Vec::new(),
         }
@@ -127,12 +125,17 @@ impl Diagnosis {
 
     /// The stuck thread's stack, innermost call first, without the runtime's start-up frames.
     pub fn frames(&self) -> &[Frame] {
-        &self.frames
+        &self.stack.frames
+    }
+
+    /// Whether outer frames are missing, because the stack is very deep or could not be unwound.
+    pub fn is_stack_partial(&self) -> bool {
+        self.stack.partial_stack
     }
 
     /// Why a stack was looked for and not had.
     pub fn no_stack(&self) -> Option<&str> {
-        self.no_stack.as_deref()
+        self.stack.no_stack.as_deref()
     }
 
     /// The other threads: of this process when the stuck one waits on a lock, or of the inspected
@@ -198,9 +201,8 @@ pub struct ThreadGroup {
     pub(crate) members: Vec<ThreadName>,
     pub(crate) cause: Cause,
     pub(crate) summary: String,
-    pub(crate) frames: Vec<Frame>,
-    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
-    pub(crate) no_stack: Option<String>,
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    pub(crate) stack: Stack,
 }
 
 impl ThreadGroup {
@@ -221,12 +223,12 @@ impl ThreadGroup {
 
     /// Their stack, innermost call first.
     pub fn frames(&self) -> &[Frame] {
-        &self.frames
+        &self.stack.frames
     }
 
     /// Why there are no frames.
     pub fn no_stack(&self) -> Option<&str> {
-        self.no_stack.as_deref()
+        self.stack.no_stack.as_deref()
     }
 }
 
@@ -254,17 +256,21 @@ struct Details<'a>(&'a Diagnosis);
 
 impl fmt::Display for Details<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Diagnosis { stuck_thread, frames, no_stack, threads, notes, .. } = self.0;
+        let Diagnosis { stuck_thread, stack, threads, notes, .. } = self.0;
         if let Some(thread) = stuck_thread {
             writeln!(f, "  in {thread}")?;
         }
-        write_stack(f, frames, no_stack.as_deref(), PRINTED_FRAMES)?;
+        write_stack(f, stack, PRINTED_FRAMES)?;
 
         let (printed, left_out) = threads.split_at(threads.len().min(PRINTED_GROUPS));
         for group in printed {
             write_members(f, &group.members)?;
             writeln!(f, ": {}", OneLine(&group.summary))?;
-            write_stack(f, &group.frames, group.no_stack(), PRINTED_FRAMES_OF_OTHERS)?;
+            if !stack.frames.is_empty() && group.stack.frames == stack.frames {
+                writeln!(f, "    the same stack as the first")?;
+            } else {
+                write_stack(f, &group.stack, PRINTED_FRAMES_OF_OTHERS)?;
+            }
         }
         let left_out = left_out.iter().map(|group| group.members.len()).sum();
         write_left_out(f, "  ", left_out, "threads")?;
@@ -293,12 +299,8 @@ fn write_members(f: &mut fmt::Formatter<'_>, members: &[ThreadName]) -> fmt::Res
 }
 
 /// Writes at most `limit` lines of frames, with a function that calls itself folded into one.
-fn write_stack(
-    f: &mut fmt::Formatter<'_>,
-    frames: &[Frame],
-    no_stack: Option<&str>,
-    limit: usize,
-) -> fmt::Result {
+fn write_stack(f: &mut fmt::Formatter<'_>, stack: &Stack, limit: usize) -> fmt::Result {
+    let Stack { frames, partial_stack, no_stack } = stack;
     let mut depth = 0;
     for run in frames.chunk_by(Frame::eq).take(limit) {
         write!(f, "{:>5}: {}", depth, run[0])?;
@@ -309,7 +311,10 @@ fn write_stack(
         depth += run.len();
     }
     write_left_out(f, "    ", frames.len() - depth, "frames")?;
-    no_stack.map_or(Ok(()), |reason| writeln!(f, "    no stack: {}", OneLine(reason)))
+    if *partial_stack && depth == frames.len() {
+        writeln!(f, "    ... the outer frames are unknown")?;
+    }
+    no_stack.as_ref().map_or(Ok(()), |reason| writeln!(f, "    no stack: {}", OneLine(reason)))
 }
 
 fn write_left_out(

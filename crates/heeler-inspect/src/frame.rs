@@ -1,8 +1,25 @@
-//! One entry of a stack.
+//! Stacks and their frames.
 
 use std::fmt;
 
 use crate::text::OneLine;
+
+/// A thread's frames, or the reason that there are none.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub(crate) struct Stack {
+    pub(crate) frames: Vec<Frame>,
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "std::ops::Not::not"))]
+    pub(crate) partial_stack: bool,
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub(crate) no_stack: Option<String>,
+}
+
+impl Stack {
+    pub(crate) fn missing(reason: impl fmt::Display) -> Self {
+        Self { no_stack: Some(reason.to_string()), ..Self::default() }
+    }
+}
 
 /// One call in a stack. A call that the compiler inlined is a frame of its own when the binary
 /// has line tables, and shares its caller's module and offset.

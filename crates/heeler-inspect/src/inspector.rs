@@ -33,6 +33,7 @@ impl Inspector {
 
     /// The whole stack of a thread of this process, which may be the calling one: innermost call
     /// first, start-up frames included.
+    #[inline(never)] // Its frame marks where the calling thread's own frames end.
     pub fn stack(&mut self, id: ThreadId) -> Option<Vec<Frame>> {
         self.0.stack(id.0)
     }

@@ -24,8 +24,9 @@ mod inspector;
 mod text;
 mod thread;
 
-mod portable;
-use portable as sys;
+#[cfg_attr(all(target_os = "linux", target_arch = "x86_64"), path = "linux/mod.rs")]
+#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), path = "portable.rs")]
+mod sys;
 
 pub use diagnosis::{Cause, Diagnosis, Note, ThreadGroup, ThreadName};
 pub use error::Error;

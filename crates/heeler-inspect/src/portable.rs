@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use crate::frame::Stack;
 use crate::{Cause, Diagnosis, Error, Frame, Sample};
 
 pub(crate) fn current_thread() -> u32 {
@@ -32,8 +33,8 @@ impl Inspector {
     pub(crate) fn thread(&mut self, _: u32, _: Option<Sample>, _: &dyn Fn() -> bool) -> Diagnosis {
         let (system, processor) = (std::env::consts::OS, std::env::consts::ARCH);
         let summary = format!("cause unknown: cannot see a thread's state on {system} {processor}");
-        let no_stack = Some("stacks need Linux on x86-64".to_owned());
-        Diagnosis { no_stack, ..Diagnosis::new(Cause::Unknown, summary) }
+        let stack = Stack::missing("stacks need Linux on x86-64");
+        Diagnosis { stack, ..Diagnosis::new(Cause::Unknown, summary) }
     }
 
     pub(crate) fn stack(&mut self, _: u32) -> Option<Vec<Frame>> {

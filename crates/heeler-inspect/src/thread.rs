@@ -55,6 +55,7 @@ pub struct Sample {
     pub(crate) run_queue_wait: Duration,
     pub(crate) voluntary_switches: u64,
     pub(crate) involuntary_switches: u64,
+    pub(crate) runnable: bool,
 }
 
 impl Sample {
@@ -66,6 +67,11 @@ impl Sample {
     /// When the counters were read.
     pub fn taken(&self) -> Instant {
         self.taken
+    }
+
+    /// Whether the thread was on a CPU or waiting for one.
+    pub fn is_runnable(&self) -> bool {
+        self.runnable
     }
 
     /// Time spent on a CPU.

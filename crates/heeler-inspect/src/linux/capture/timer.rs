@@ -1,0 +1,219 @@
+//! Asking a running thread of this process to copy its own stack.
+//!
+//! The request is a one-shot timer on the thread's CPU clock. Since Linux 5.10 such a timer raises
+//! its signal only as the thread returns to user space, so unlike `tgkill` it cannot make a system
+//! call fail with `EINTR`. The handler copies and returns. Unwinding there would crash or deadlock
+//! a thread that was itself unwinding.
+//!
+//! # Who may touch a slot
+//! A slot's `state` says who owns its `answer`, and every handover is a release and an acquire.
+//!
+//! ```text
+//! FREE ─► RESERVED ─► a thread's id ─► COPYING ─► ANSWERED ─► FREE
+//!         requester   nobody           handler    requester
+//! ```
+//!
+//! A requester that gives up frees the slot, and a late signal then finds nothing addressed to its
+//! thread. If the handler is already copying, the requester cannot wait, as the thread may not be
+//! scheduled again for long: it leaves `ABANDONED`, and the handler frees the slot. Slots are
+//! static, so no handler can outlive its buffer.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::{Mutex, PoisonError};
+use std::{io, mem, ptr};
+
+use super::super::procfs::Status;
+use super::super::system;
+use super::{NoStack, Registers, Snapshot};
+
+/// The most bytes copied, which bounds how long the thread is kept from its work.
+const COPY_LIMIT: usize = 256 * 1024;
+const PAGE: usize = 4096;
+
+const FREE: i32 = 0;
+const RESERVED: i32 = -1;
+const COPYING: i32 = -2;
+const ANSWERED: i32 = -3;
+const ABANDONED: i32 = -4;
+
+struct Answer {
+    registers: [u64; 17],
+    length: usize,
+    stack: [u8; COPY_LIMIT],
+}
+
+struct Slot {
+    state: AtomicI32,
+    answer: UnsafeCell<Answer>,
+}
+
+// SAFETY: `state` gives `answer` to one thread at a time.
+unsafe impl Sync for Slot {}
+
+/// All zeroes, so a slot takes no memory until it is used.
+static SLOTS: [Slot; 8] = [const {
+    Slot {
+        state: AtomicI32::new(FREE),
+        answer: UnsafeCell::new(Answer { registers: [0; 17], length: 0, stack: [0; COPY_LIMIT] }),
+    }
+}; 8];
+
+impl Slot {
+    fn advance(&self, from: i32, to: i32) -> bool {
+        self.state.compare_exchange(from, to, AcqRel, Acquire).is_ok()
+    }
+}
+
+/// An outstanding request, which is withdrawn when dropped.
+pub(super) struct Request {
+    slot: &'static Slot,
+    timer: Option<libc::timer_t>,
+}
+
+impl Request {
+    pub fn send(tid: u32, status: &Status) -> Result<Self, NoStack> {
+        if system::kernel_version().is_none_or(|version| version < (5, 10)) {
+            return Err(NoStack::OldKernel);
+        }
+        let signal = claim_signal().ok_or(NoStack::NoFreeSignal)?;
+        if status.masked_signals >> (signal - 1) & 1 == 1 {
+            return Err(NoStack::Masked);
+        }
+        let slot = SLOTS.iter().find(|slot| slot.advance(FREE, RESERVED));
+        let mut request = Self { slot: slot.ok_or(NoStack::OutOfTime)?, timer: None };
+
+        // SAFETY: the slot is reserved for this thread.
+        let answer = unsafe { &mut *request.slot.answer.get() };
+        // Take the buffer's page faults here, and not in the handler.
+        answer.stack.iter_mut().step_by(PAGE).for_each(|byte| *byte = 0);
+        request.slot.state.store(tid.cast_signed(), Release);
+        request.start_timer(tid, signal)?;
+        Ok(request)
+    }
+
+    fn start_timer(&mut self, tid: u32, signal: c_int) -> io::Result<()> {
+        // SAFETY: zeroes are valid for both structures, and each pointer is to a live local.
+        unsafe {
+            let mut event: libc::sigevent = mem::zeroed();
+            event.sigev_notify = libc::SIGEV_THREAD_ID;
+            event.sigev_signo = signal;
+            event.sigev_notify_thread_id = tid.cast_signed();
+            let mut timer = ptr::null_mut();
+            if libc::timer_create(system::cpu_clock(tid), &mut event, &mut timer) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            self.timer = Some(timer);
+
+            let mut once: libc::itimerspec = mem::zeroed();
+            once.it_value.tv_nsec = 1;
+            if libc::timer_settime(timer, 0, &once, ptr::null_mut()) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn answer(&self) -> Option<Snapshot> {
+        (self.slot.state.load(Acquire) == ANSWERED).then(|| {
+            // SAFETY: an answered slot belongs to its requester until that is dropped.
+            let answer = unsafe { &*self.slot.answer.get() };
+            let stack = answer.stack[..answer.length].to_vec();
+            Snapshot { registers: Registers(answer.registers.map(Some)), stack, boundary: 0 }
+        })
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if let Some(timer) = self.timer {
+            // SAFETY: the timer is ours, and is deleted once.
+            unsafe { libc::timer_delete(timer) };
+        }
+        let release = |state| Some(if state == COPYING { ABANDONED } else { FREE });
+        let _ = self.slot.state.fetch_update(AcqRel, Acquire, release);
+    }
+}
+
+/// A signal that leads to [`copy_own_stack`], taking one that the application has left alone if
+/// need be. It looks every time, since the application may have taken the last one since.
+///
+/// `SIGURG` comes first because a stray one is ignored by default, and debuggers let it pass.
+fn claim_signal() -> Option<c_int> {
+    static CLAIMING: Mutex<()> = Mutex::new(());
+    let _claiming = CLAIMING.lock().unwrap_or_else(PoisonError::into_inner);
+
+    // A static, because a function need not have the same address wherever it is named.
+    static HANDLER: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void) = copy_own_stack;
+    let handler = HANDLER as libc::sighandler_t;
+    let mut candidates =
+        [libc::SIGURG].into_iter().chain((libc::SIGRTMIN()..libc::SIGRTMAX()).rev());
+    // SAFETY: zeroes are a valid `sigaction`, each pointer is null or to a live local, and the
+    // handler has the signature that `SA_SIGINFO` calls for.
+    candidates.find(|&signal| unsafe {
+        let mut found: libc::sigaction = mem::zeroed();
+        if libc::sigaction(signal, ptr::null(), &mut found) != 0 {
+            return false;
+        }
+        if found.sa_sigaction != libc::SIG_DFL {
+            return found.sa_sigaction == handler;
+        }
+        let mut ours: libc::sigaction = mem::zeroed();
+        ours.sa_sigaction = handler;
+        // Without `SA_ONSTACK` the signal would kill a thread that is near the end of its stack.
+        ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART;
+        libc::sigfillset(&mut ours.sa_mask);
+        let installed = libc::sigaction(signal, &ours, &mut found) == 0;
+        let lost_a_race = found.sa_sigaction != libc::SIG_DFL;
+        if lost_a_race {
+            libc::sigaction(signal, &found, ptr::null_mut());
+        }
+        installed && !lost_a_race
+    })
+}
+
+/// The signal handler. It uses only atomics and system calls, and cannot fault or panic.
+extern "C" fn copy_own_stack(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
+    use libc::{REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15};
+    use libc::{REG_RAX, REG_RBP, REG_RBX, REG_RCX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP};
+    const DWARF_ORDER: [c_int; 17] = [
+        REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP, REG_R8, REG_R9,
+        REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RIP,
+    ];
+
+    // A handler that replaced this one may pass the signal on without a context.
+    if context.is_null() {
+        return;
+    }
+    // SAFETY: the kernel passes a `ucontext_t`, and the other two are the thread's own.
+    let (saved, errno, control_block) = unsafe {
+        let saved = &(*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs;
+        (saved, *libc::__errno_location(), libc::pthread_self() as usize)
+    };
+    let tid = system::current_thread();
+    let stack_pointer = saved[REG_RSP as usize] as usize;
+    // A spawned thread's control block sits just above its stack. Any other stack is copied up to
+    // the limit or the first unmapped page.
+    let length = control_block.wrapping_sub(stack_pointer).min(COPY_LIMIT);
+
+    for slot in &SLOTS {
+        // The load keeps the handler from writing to, and so faulting in, slots never used.
+        if slot.state.load(Acquire) != tid.cast_signed()
+            || !slot.advance(tid.cast_signed(), COPYING)
+        {
+            continue;
+        }
+        // SAFETY: a slot that is being copied to belongs to the handler.
+        let answer = unsafe { &mut *slot.answer.get() };
+        answer.registers = DWARF_ORDER.map(|register| saved[register as usize].cast_unsigned());
+        let copied = system::read_memory(tid, stack_pointer as u64, &mut answer.stack[..length]);
+        answer.length = copied.unwrap_or(0);
+        if !slot.advance(COPYING, ANSWERED) {
+            slot.state.store(FREE, Release);
+        }
+    }
+    // SAFETY: as above.
+    unsafe { *libc::__errno_location() = errno };
+}

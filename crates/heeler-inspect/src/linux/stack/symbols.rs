@@ -1,0 +1,136 @@
+//! Names for addresses: functions from symbol tables, lines and inlined calls from DWARF.
+
+use std::borrow::Cow;
+use std::ffi::CStr;
+
+use gimli::{EndianReader, LittleEndian};
+use object::LittleEndian as Le;
+use object::elf;
+use object::read::elf::{SectionHeader, Sym};
+
+use super::super::system::Bytes;
+use super::image::Image;
+use crate::Frame;
+
+/// The most characters kept of a name. Those of nested generics run to many thousands.
+const NAME_LIMIT: usize = 1_000;
+
+/// The most inlined calls reported at one address.
+const INLINED_LIMIT: usize = 32;
+
+struct Function {
+    address: u64,
+    size: u32,
+    /// Where the name starts in the image.
+    name: usize,
+}
+
+pub(super) struct Symbols {
+    bytes: Bytes,
+    /// In order of address.
+    functions: Vec<Function>,
+    lines: Option<addr2line::Context<EndianReader<LittleEndian, Bytes>>>,
+}
+
+impl Symbols {
+    pub fn read(image: &Image) -> Self {
+        let mut functions: Vec<_> = functions(image).unwrap_or_default();
+        functions.sort_unstable_by_key(|function| function.address);
+        Self { bytes: image.bytes.clone(), functions, lines: lines(image) }
+    }
+
+    /// Fills in `unnamed`, preceded by a frame for each call that was inlined at its offset.
+    pub fn name(&self, unnamed: &Frame) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        let found = self.lines.as_ref().map(|lines| lines.find_frames(unnamed.offset));
+        if let Some(Ok(mut calls)) = found.map(addr2line::LookupResult::skip_all_loads) {
+            while let Ok(Some(call)) = calls.next() {
+                let name = call.function.as_ref().and_then(|function| function.raw_name().ok());
+                let place = call.location.as_ref();
+                frames.truncate(INLINED_LIMIT);
+                frames.push(Frame {
+                    function: name.as_deref().map(readable),
+                    file: place.and_then(|place| place.file).map(source_path),
+                    line: place.and_then(|place| place.line),
+                    ..unnamed.clone()
+                });
+            }
+        }
+        let mut outermost = frames.pop().unwrap_or_else(|| unnamed.clone());
+        // Line tables alone give bare names such as `lock`, so the symbol table's name is better.
+        outermost.function = self.function(unnamed.offset).or(outermost.function);
+        frames.push(outermost);
+        frames
+    }
+
+    fn function(&self, address: u64) -> Option<String> {
+        let before = &self.functions[..self.functions.partition_point(|it| it.address <= address)];
+        let start = before.last()?.address;
+        let aliases = before.iter().rev().take_while(|function| function.address == start);
+        let names = aliases
+            .filter(|function| address - start < function.size.into())
+            .filter_map(|function| {
+                CStr::from_bytes_until_nul(self.bytes.get(function.name..)?).ok()
+            })
+            .map(CStr::to_string_lossy);
+        // Of `recv`, `__recv` and `__libc_recv`, the one that programs call.
+        let plainness =
+            |name: &Cow<str>| (name.starts_with('_'), name.find('@').unwrap_or(name.len()));
+        names.min_by_key(plainness).map(|name| readable(&name))
+    }
+}
+
+fn functions(image: &Image) -> Option<Vec<Function>> {
+    let sections = image.sections()?;
+    let tables =
+        [elf::SHT_SYMTAB, elf::SHT_DYNSYM].map(|kind| sections.symbols(Le, &*image.bytes, kind));
+    let table = tables.into_iter().flatten().find(|table| !table.is_empty())?;
+    let names = sections.section(table.string_section()).ok()?.sh_offset(Le) as usize;
+    let defined =
+        table.iter().filter(|symbol| symbol.st_type() == elf::STT_FUNC && !symbol.is_undefined(Le));
+    let functions = defined.map(|symbol| Function {
+        address: symbol.st_value(Le),
+        size: symbol.st_size(Le).try_into().unwrap_or(u32::MAX),
+        name: names.saturating_add(symbol.st_name(Le) as usize),
+    });
+    Some(functions.collect())
+}
+
+fn lines(image: &Image) -> Option<addr2line::Context<EndianReader<LittleEndian, Bytes>>> {
+    image.section(".debug_info")?;
+    let whole = EndianReader::new(image.bytes.clone(), LittleEndian);
+    let dwarf = gimli::Dwarf::load(|section| {
+        Ok::<_, gimli::Error>(whole.range(image.section(section.name()).unwrap_or(0..0)))
+    });
+    addr2line::Context::from_dwarf(dwarf.ok()?).ok()
+}
+
+/// A symbol as it was written in the source.
+fn readable(symbol: &str) -> String {
+    let unversioned = symbol.split('@').next().unwrap_or(symbol);
+    let name = unversioned.trim_start_matches("__GI_");
+    // Without the prefix a name is not mangled, though a C function `a` would pass for a C++ type.
+    let mangled = name.starts_with("_Z") || name.starts_with("_R");
+    let name = if mangled { addr2line::demangle_auto(name.into(), None) } else { name.into() };
+    name.chars().take(NAME_LIMIT).collect()
+}
+
+/// Drops the `/rustc/<commit>/` that starts paths in the standard library and exists nowhere.
+fn source_path(path: &str) -> String {
+    let in_std = path.strip_prefix("/rustc/").and_then(|rest| rest.split_once('/'));
+    in_std.map_or(path, |(_, rest)| rest).chars().take(NAME_LIMIT).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::readable;
+
+    #[test]
+    fn only_mangled_names_are_demangled() {
+        assert_eq!(readable("a"), "a");
+        assert_eq!(readable("pthread_cond_wait@@GLIBC_2.3.2"), "pthread_cond_wait");
+        assert_eq!(readable("_ZN4shop4saveEi"), "shop::save(int)");
+        assert_eq!(readable("_ZN4shop4save17h0123456789abcdefE.llvm.42"), "shop::save");
+        assert_eq!(readable("_RNvCs1234_4shop4save"), "shop::save");
+    }
+}

@@ -1,0 +1,293 @@
+//! Looking at many threads at once, and choosing the one that best explains a stall.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::capture::{self, Capture, Method, NoStack};
+use super::descriptor::{self, Descriptors};
+use super::procfs::{self, Reading, State, Task};
+use super::stack::{self, AddressSpace, Modules};
+use super::syscalls::Target;
+use super::system;
+use super::verdict::{self, Usage, Verdict};
+use super::wait::{Futex, Wait};
+use crate::frame::Stack;
+use crate::{Cause, Diagnosis, Error, ThreadGroup, ThreadName};
+
+const THREAD_LIMIT: usize = 4_096;
+const GROUP_LIMIT: usize = 64;
+
+/// The most frames kept for a thread other than the stuck one.
+const OTHER_FRAMES_LIMIT: usize = 64;
+
+/// How long one running thread is waited for, and all of them together.
+const INTERRUPT_LIMIT: Duration = Duration::from_millis(100);
+const WAITING_LIMIT: Duration = Duration::from_millis(300);
+
+/// How long a thread that naps is waited for, when it may not be interrupted.
+const NAP_LIMIT: Duration = Duration::from_millis(10);
+
+/// After this long, the remaining threads get a cause but no stack.
+const STACKS_LIMIT: Duration = Duration::from_secs(3);
+
+struct Finding {
+    task: Task,
+    name: String,
+    verdict: Verdict,
+    wait: Wait,
+    stack: Stack,
+}
+
+pub(super) fn processes(
+    modules: &mut Modules,
+    pids: &[u32],
+    attach: bool,
+) -> Result<Diagnosis, Error> {
+    let (mut tasks, mut errors) = (Vec::new(), Vec::new());
+    for &pid in pids {
+        match tasks_of(pid) {
+            Ok(found) => tasks.extend(found),
+            Err(error) if procfs::is_gone(&error) => errors.push(Error::Gone(pid)),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                errors.push(Error::Denied(pid))
+            }
+            Err(error) => errors.push(Error::Unreadable(pid, error)),
+        }
+    }
+    let mut left_out = tasks.len().saturating_sub(THREAD_LIMIT);
+    tasks.truncate(THREAD_LIMIT);
+
+    let mut findings = examine(modules, watch(&tasks, true), attach);
+    // Between equals a later process wins, since a parent tends to be waiting for its child.
+    let place: HashMap<u32, usize> = pids.iter().copied().zip(0..).collect();
+    findings.sort_by_cached_key(|found| Reverse((found.suspicion(), place.get(&found.task.pid))));
+    let mut findings = findings.into_iter();
+    let Some(stuck) = findings.next() else {
+        let gone = pids.first().map_or(Error::NoProcess, |&pid| Error::Gone(pid));
+        return Err(errors.into_iter().next().unwrap_or(gone));
+    };
+
+    let mut descriptors = Descriptors::default();
+    let mut diagnosis = Diagnosis::new(stuck.verdict.cause, stuck.summary(&mut descriptors));
+    diagnosis.stuck_thread = Some(stuck.thread_name());
+    diagnosis.threads =
+        fold(findings.collect(), stuck.wait.holder(), &mut descriptors, &mut left_out);
+    diagnosis.stack = stuck.stack;
+    errors.retain(|error| !matches!(error, Error::Gone(_)));
+    Ok(note_gaps(diagnosis, &errors, left_out))
+}
+
+/// Adds the other threads of this process to the diagnosis of `stuck`.
+pub(super) fn add_siblings(
+    mut diagnosis: Diagnosis,
+    modules: &mut Modules,
+    stuck: Task,
+    holder: Option<u32>,
+) -> Diagnosis {
+    let mut tasks = tasks_of(stuck.pid).unwrap_or_default();
+    tasks.retain(|&task| task != stuck);
+    let mut left_out = tasks.len().saturating_sub(THREAD_LIMIT);
+    tasks.truncate(THREAD_LIMIT);
+
+    let mut findings = examine(modules, watch(&tasks, false), false);
+    findings.sort_by_cached_key(|found| Reverse(found.suspicion()));
+    diagnosis.threads = fold(findings, holder, &mut Descriptors::default(), &mut left_out);
+    note_gaps(diagnosis, &[], left_out)
+}
+
+fn note_gaps(diagnosis: Diagnosis, errors: &[Error], threads: usize) -> Diagnosis {
+    let mut gaps: Vec<_> = errors.iter().map(Error::to_string).collect();
+    gaps.extend((threads > 0).then(|| format!("{threads} threads, past the limit of a report")));
+    if gaps.is_empty() { diagnosis } else { diagnosis.with_note("left out", gaps.join("\n")) }
+}
+
+/// The threads of a process that we may look at, without the calling one.
+fn tasks_of(pid: u32) -> io::Result<Vec<Task>> {
+    // A thread's id is taken to mean its process.
+    let pid = Task { pid, tid: pid }.status()?.pid;
+    let mut tasks: Vec<_> =
+        procfs::threads(pid)?.into_iter().map(|tid| Task { pid, tid }).collect();
+    // Anyone may read a thread's state, but its memory map takes the right to inspect it.
+    if let Some(Err(error)) = tasks.last().map(|task| File::open(task.path("maps")))
+        && !procfs::is_gone(&error)
+    {
+        return Err(error);
+    }
+    let caller = Task::own(system::current_thread());
+    tasks.retain(|&task| task != caller);
+    Ok(tasks)
+}
+
+/// Judges all the threads over one window. Unless `even_if_asleep`, there is no window when none
+/// of them is runnable. Threads that end meanwhile are dropped.
+fn watch(tasks: &[Task], even_if_asleep: bool) -> Vec<(Task, String, Verdict)> {
+    let first: Vec<(Task, Reading)> =
+        tasks.iter().filter_map(|&task| Some((task, task.read().ok()?))).collect();
+    let mut judged: Vec<_> = first
+        .iter()
+        .map(|(task, it)| (*task, it.name.clone(), Verdict::new(it.state, None)))
+        .collect();
+    let needs_window = first.iter().any(|(_, it)| even_if_asleep || it.state == State::Runnable);
+    for pause in verdict::PAUSES.into_iter().filter(|_| needs_window) {
+        std::thread::sleep(pause);
+        let rejudged = first.iter().filter_map(|(task, first)| {
+            let Reading { name, state, sample } = task.read().ok()?;
+            Some((*task, name, Verdict::new(state, Usage::between(first.sample, sample))))
+        });
+        judged = rejudged.collect();
+        if judged.iter().all(|(_, _, verdict)| verdict.is_clear()) {
+            break;
+        }
+    }
+    judged
+}
+
+fn examine(
+    modules: &mut Modules,
+    judged: Vec<(Task, String, Verdict)>,
+    attach: bool,
+) -> Vec<Finding> {
+    let started = Instant::now();
+    let mut waiting_left = WAITING_LIMIT;
+    let mut spaces = HashMap::new();
+    let mut examine_one = |(task, name, verdict): (Task, String, Verdict)| {
+        let (method, patience) = match (task.is_own(), attach) {
+            (true, _) => (Method::Timer, INTERRUPT_LIMIT),
+            (false, true) if !waiting_left.is_zero() => (Method::Ptrace, INTERRUPT_LIMIT),
+            _ if verdict.sleeps() => (Method::Watch, NAP_LIMIT),
+            _ => (Method::Watch, Duration::ZERO),
+        };
+        let space = match spaces.entry(task.pid) {
+            _ if started.elapsed() > STACKS_LIMIT => Err(NoStack::OutOfTime),
+            Entry::Occupied(known) => Ok(known.into_mut()),
+            Entry::Vacant(new) => {
+                AddressSpace::read(task).map(|it| new.insert(it)).map_err(NoStack::from)
+            }
+        };
+        let mut call = None;
+        let stack = space.and_then(|space| {
+            let asked = Instant::now();
+            let Capture { snapshot, call: seen } =
+                capture::take(task, space, method, asked + patience.min(waiting_left));
+            if verdict.state == State::Runnable || snapshot.is_err() {
+                waiting_left = waiting_left.saturating_sub(asked.elapsed());
+            }
+            call = seen;
+            Ok(stack::without_start_up(modules.stack(space, &snapshot?)))
+        });
+        let stack = stack.unwrap_or_else(|reason| match reason {
+            NoStack::Running if attach => Stack::missing(NoStack::OutOfTime),
+            reason => Stack::missing(reason),
+        });
+        Finding { task, name, verdict, wait: Wait::of(task, call, &stack.frames), stack }
+    };
+    judged.into_iter().map(&mut examine_one).collect()
+}
+
+/// Groups threads that would read the same, in the order given but with `holder` first.
+fn fold(
+    mut findings: Vec<Finding>,
+    holder: Option<u32>,
+    descriptors: &mut Descriptors,
+    left_out: &mut usize,
+) -> Vec<ThreadGroup> {
+    findings.sort_by_key(|found| Some(found.task.tid) != holder);
+    let mut groups: Vec<ThreadGroup> = Vec::new();
+    let mut index: HashMap<_, usize> = HashMap::new();
+    for found in findings {
+        let mut likeness: Vec<_> = found.stack.frames.iter().map(ToString::to_string).collect();
+        if let Some(reason) = &found.stack.no_stack {
+            likeness = vec![reason.clone(), found.wait.describe(found.task, descriptors)];
+        }
+        match index.entry((found.verdict.cause, likeness)) {
+            Entry::Occupied(known) => groups[*known.get()].members.push(found.thread_name()),
+            Entry::Vacant(_) if groups.len() == GROUP_LIMIT => *left_out += 1,
+            Entry::Vacant(new) => {
+                new.insert(groups.len());
+                groups.push(found.into_group(descriptors));
+            }
+        }
+    }
+    groups
+}
+
+impl Finding {
+    fn thread_name(&self) -> ThreadName {
+        ThreadName { pid: self.task.pid, tid: self.task.tid, name: self.name.clone() }
+    }
+
+    fn summary(&self, descriptors: &mut Descriptors) -> String {
+        self.verdict.summary(|| self.wait.describe(self.task, descriptors))
+    }
+
+    fn into_group(self, descriptors: &mut Descriptors) -> ThreadGroup {
+        let (members, summary) = (vec![self.thread_name()], self.summary(descriptors));
+        let mut stack = self.stack;
+        stack.partial_stack |= stack.frames.len() > OTHER_FRAMES_LIMIT;
+        stack.frames.truncate(OTHER_FRAMES_LIMIT);
+        ThreadGroup { members, cause: self.verdict.cause, summary, stack }
+    }
+
+    /// How well this thread would explain a stall. Between equals, a main thread does so better.
+    fn suspicion(&self) -> (Suspicion, bool) {
+        let suspicion = match (self.verdict.cause, &self.wait) {
+            (Cause::Stopped, _) => Suspicion::Stopped,
+            (Cause::Busy, _) => Suspicion::Busy,
+            (Cause::Starved, _) => Suspicion::Starved,
+            (_, Wait::Known { target: Target::Child | Target::Signal, .. }) => Suspicion::Defers,
+            (_, Wait::Futex(Futex::Join)) => Suspicion::Defers,
+            (_, Wait::InKernel(Some(function))) if function == "do_wait" => Suspicion::Defers,
+            _ if self.verdict.state == State::Uninterruptible => Suspicion::Uninterruptible,
+            (_, Wait::Futex(Futex::Lock { .. })) => Suspicion::Held,
+            (_, Wait::Known { target, .. }) => self.suspicion_of_call(*target),
+            _ => Suspicion::Idle,
+        };
+        let is_main = self.task.tid == self.task.pid;
+        // A helper thread that sleeps or reads a pipe is most likely doing its job.
+        let is_routine = !is_main && matches!(suspicion, Suspicion::Relays | Suspicion::Sleeps);
+        (if is_routine { Suspicion::Routine } else { suspicion }, is_main)
+    }
+
+    fn suspicion_of_call(&self, target: Target) -> Suspicion {
+        let is_outside = |&fd: &i32| {
+            descriptor::link(self.task, fd)
+                .is_some_and(|link| !link.starts_with("pipe:") && !link.starts_with("anon_inode:"))
+        };
+        match target {
+            Target::Time => Suspicion::Sleeps,
+            Target::Path(..) => Suspicion::Held,
+            Target::Descriptor(_) | Target::PollSet | Target::SelectSet => {
+                match &self.wait.descriptors(self.task)[..] {
+                    [] => Suspicion::Sleeps,
+                    [fd] if is_outside(fd) => Suspicion::Held,
+                    _ => Suspicion::Relays,
+                }
+            }
+            _ => Suspicion::Idle,
+        }
+    }
+}
+
+/// From the least likely explanation of a stall to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Suspicion {
+    /// Waits for a child, a signal or a thread's end, so the answer lies elsewhere.
+    Defers,
+    /// Waits for work, as in a pool or an event loop.
+    Idle,
+    /// Sleeps or waits on a pipe, and is not a main thread.
+    Routine,
+    /// Waits on a pipe, whose other end is probably in the same tree, or on several things.
+    Relays,
+    Sleeps,
+    /// Waits on a lock, or on one file or peer.
+    Held,
+    Uninterruptible,
+    Starved,
+    Busy,
+    Stopped,
+}
