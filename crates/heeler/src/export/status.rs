@@ -130,7 +130,7 @@ fn headline(reading: &Reading, census: &Census) -> String {
         STATES[..=rank(WatchState::Starting)].iter().filter(|&&state| census.of(state) > 0);
     let parts: Vec<_> = of_note
         .map(|&state| {
-            let word = if state == WatchState::Missed { "late" } else { state.as_str() };
+            let word = if state == WatchState::Missed { "overdue" } else { state.as_str() };
             match census.of(state) {
                 1 => format!("1 watch is {word}"),
                 count => format!("{count} watches are {word}"),

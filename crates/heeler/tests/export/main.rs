@@ -68,6 +68,11 @@ impl App {
     fn get(&self, path: &str) -> Answer {
         get(self.port(), path, "Host: localhost\r\n")
     }
+
+    #[track_caller]
+    fn wait_for_metric(&self, line: &str) {
+        wait_until(line, || self.get("/metrics").body.lines().any(|found| found == line));
+    }
 }
 
 /// Connects and writes. The server may refuse before it has read everything.

@@ -1,6 +1,7 @@
 use std::sync::{Arc, Barrier};
 
 use heeler::export::Server;
+use heeler::poller::Poller;
 use testkit::{ms, wait_until};
 
 use crate::{App, HOUR, get, quiet_dog, stalled};
@@ -70,4 +71,15 @@ fn everything_answers_while_the_applications_runtime_is_blocked() {
         .map(|path| get(server.local_addr().port(), path, "").status);
     barrier.wait();
     assert_eq!(statuses, [503, 200, 200]);
+}
+
+#[test]
+fn a_failing_poller_is_healthy_and_shows_in_the_metrics() {
+    let app = App::start();
+    let poller = Poller::new("mail", ms(5)).grace(ms(300)).breaker(3, HOUR);
+    let _poller = poller.spawn(&app.dog, |_| Err("connection refused")).unwrap();
+    app.wait_for_metric(r#"heeler_watch_failing{watch="mail"} 1"#);
+    app.wait_for_metric(r#"heeler_poller_breaker_state{watch="mail",state="open"} 1"#);
+    app.wait_for_metric(r#"heeler_poller_rounds_total{watch="mail",outcome="error"} 3"#);
+    assert_eq!(probes(&app), [200, 200]);
 }

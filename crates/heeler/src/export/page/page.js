@@ -53,9 +53,9 @@ function fillSection(id, rows, shown = rows.length > 0) {
 }
 
 function drawTop(status) {
-  const { failing, missed } = status.states;
+  const { dead, failing, missed } = status.states;
   document.title = `${status.headline} · ${status.program}`;
-  byId("headline").className = !status.live ? "bad" : failing + missed > 0 ? "warn" : status.ready ? "good" : "calm";
+  byId("headline").className = !status.live ? "bad" : dead + failing + missed > 0 ? "warn" : status.ready ? "good" : "calm";
   fill("headline", status.headline);
   fill("process", `${status.version} in ${visible(status.program)}, pid ${status.pid}`);
   fill("probes",

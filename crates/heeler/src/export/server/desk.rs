@@ -66,7 +66,8 @@ impl Desk {
 /// Answers the oldest question and all that are the same, and says whether there was one.
 fn answer_next(exporter: &Exporter, waiting: &Mutex<Vec<Question>>) -> bool {
     let mut waiting = lock(waiting);
-    let Some((route, _)) = waiting.first() else { return false };
+    let wanted = waiting.iter().find(|(_, reply)| !reply.is_closed());
+    let Some((route, _)) = wanted else { return false };
     let route = route.clone();
     let askers: Vec<_> = waiting.extract_if(.., |(other, _)| *other == route).collect();
     drop(waiting);
