@@ -16,7 +16,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use heeler::export::{Server, ServerBuilder};
-use heeler::{Config, Log, TaskWatch, Watchdog};
+use heeler::{Config, Log, Policy, TaskWatch, Watchdog};
 use testkit::{PATIENCE, ms, wait_until};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -37,7 +37,14 @@ struct Answer {
 }
 
 fn quiet_dog() -> Watchdog {
-    Watchdog::builder().config(Config::default().loop_stats(true)).log(Log::Off).start().unwrap()
+    Watchdog::builder().log(Log::Off).start().unwrap()
+}
+
+/// Records loop histograms, and lets workers be silent for as long as a test takes.
+fn patient_dog() -> Watchdog {
+    let config =
+        Config::default().loop_stats(true).workers(Policy::default().miss(HOUR).stall(HOUR));
+    Watchdog::builder().config(config).log(Log::Off).start().unwrap()
 }
 
 /// A watch that has stalled. It stays so until it beats.

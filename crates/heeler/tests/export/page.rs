@@ -1,9 +1,10 @@
 use heeler::export::Server;
 use heeler::{Cause, Diagnosis, Event, EventKind, Secret};
 use serde_json::{Value, json};
+use testkit::ms;
 
 use crate::browser::Browser;
-use crate::{AWKWARD_NAMES, App, HOUR, MARKUP, stalled};
+use crate::{AWKWARD_NAMES, App, HOUR, MARKUP, patient_dog, stalled};
 
 fn open(app: &App) -> Browser {
     Browser::open(&format!("http://127.0.0.1:{}/", app.port()))
@@ -69,5 +70,29 @@ fn ten_thousand_watches_make_a_small_page_that_a_token_opens() {
         page.eval("getComputedStyle(document.body).backgroundColor")
     };
     assert_ne!(background("light"), background("dark"));
+    assert_eq!(page.faults, Vec::<Value>::new());
+}
+
+#[test]
+fn one_slow_worker_is_called_uneven_work_and_drawn_so() {
+    let dog = patient_dog();
+    let app = App { server: Server::builder("0").start(&dog).unwrap(), dog };
+    let [mut quick, mut slow] =
+        ["worker_0", MARKUP].map(|name| app.dog.watch_loop(name, "workers").unwrap());
+    for _ in 0..1_000 {
+        quick.before_poll(None);
+        quick.after_poll();
+    }
+    slow.before_poll(None);
+    slow.after_poll();
+    std::thread::sleep(ms(150));
+    slow.before_poll(None);
+
+    let mut page = open(&app);
+    page.wait_for("#finding", &format!("Uneven work. {MARKUP} is slow, with turns of up to"));
+    assert_eq!(page.texts("#loops .name"), [format!("{MARKUP} slow"), "worker_0".into()]);
+    let bars =
+        "[...document.querySelectorAll('.histogram.warn div')].filter(bar => bar.offsetHeight)";
+    assert_eq!(page.eval(&format!("{bars}.length")), 1);
     assert_eq!(page.faults, Vec::<Value>::new());
 }

@@ -83,3 +83,30 @@ fn a_failing_poller_is_healthy_and_shows_in_the_metrics() {
     app.wait_for_metric(r#"heeler_poller_rounds_total{watch="mail",outcome="error"} 3"#);
     assert_eq!(probes(&app), [200, 200]);
 }
+
+#[cfg(feature = "lock")]
+#[test]
+fn a_standby_is_healthy_and_stays_so_when_redis_is_down() {
+    let (leader, standby, mut redis) =
+        (App::start(), App::start(), testkit::redis::Server::start());
+    let lock = |app: &App| {
+        let locks = heeler::lock::Locks::builder(redis.url()).watchdog(&app.dog).build().unwrap();
+        locks.lock("orders").lease(ms(2_000))
+    };
+    let poll = |app: &App| {
+        let poller = Poller::new("orders", ms(20)).grace(ms(1_000)).lock(lock(app));
+        poller.spawn(&app.dog, |_| Ok::<_, String>(())).unwrap()
+    };
+    let _leading = poll(&leader);
+    leader.wait_for_metric("heeler_locks_held 1");
+    let _waiting = poll(&standby);
+    standby.wait_for_metric(r#"heeler_poller_standby{watch="orders"} 1"#);
+    assert_eq!([probes(&leader), probes(&standby)], [[200, 200]; 2]);
+
+    redis.stop();
+    leader.wait_for_metric("heeler_locks_lost_total 1");
+    leader.wait_for_metric(r#"heeler_poller_standby{watch="orders"} 1"#);
+    // Longer than the pollers' grace.
+    std::thread::sleep(ms(1_500));
+    assert_eq!([probes(&leader), probes(&standby)], [[200, 200]; 2]);
+}

@@ -3,7 +3,7 @@ use std::net::UdpSocket;
 use heeler::export::Statsd;
 use testkit::{PATIENCE, ms};
 
-use crate::{AWKWARD_NAMES, HOUR, quiet_dog, stalled};
+use crate::{AWKWARD_NAMES, HOUR, patient_dog, quiet_dog, stalled};
 
 struct Agent(UdpSocket);
 
@@ -81,4 +81,25 @@ fn bad_settings_name_their_cause() {
         let error = sender.start(&dog).unwrap_err().to_string();
         assert!(error.contains(fault), "{error}");
     }
+}
+
+#[test]
+fn a_million_turns_take_as_many_packets_as_a_hundred() {
+    let flush_after = |turns: u32| {
+        let (dog, agent) = (patient_dog(), Agent::start());
+        let sender = agent.sender().start(&dog).unwrap();
+        let mut watch = dog.watch_loop("worker_0", "workers").unwrap();
+        // The first poll ends no turn.
+        for _ in 0..=turns {
+            watch.before_poll(None);
+            watch.after_poll();
+        }
+        drop(sender);
+        let packets = agent.packets();
+        let count =
+            format!("envoy.listener_manager.worker_0.dispatcher.loop_duration_us.count:{turns}|c");
+        assert!(packets.join("\n").lines().any(|line| line == count), "{packets:#?}");
+        packets.len()
+    };
+    assert_eq!(flush_after(100), flush_after(1_000_000));
 }
