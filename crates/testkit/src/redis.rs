@@ -1,7 +1,7 @@
 //! Real Redis and Valkey servers on free loopback ports.
 
 mod cluster;
-mod redisson;
+mod peer;
 mod sentinel;
 mod tls;
 
@@ -14,7 +14,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 pub use cluster::Cluster;
-pub use redisson::Redisson;
+pub use peer::Peer;
 pub use sentinel::Sentinels;
 pub use tls::Certificates;
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use heeler::lock::Loss;
 use heeler::lock::blocking::Locks;
-use testkit::redis::{Cluster, Redisson, Server, Setup};
+use testkit::redis::{Cluster, Peer, Server, Setup};
 use testkit::{PATIENCE, ms, wait_until};
 
 use crate::support::*;
@@ -30,14 +30,14 @@ fn interoperate(version: &str) {
         ("cluster", node, cluster.url()),
         ("classic-cluster", node, cluster.url()),
     ] {
-        let (mut java, locks) = (Redisson::start(version, home, layout), client(&url));
+        let (mut java, locks) = (Peer::redisson(version, home, layout), client(&url));
         each_excludes_and_wakes_the_other(&mut java, &locks, home, layout == "cluster");
         both_count_without_loss_and_tokens_rise(&mut java, &locks, home);
     }
 }
 
 fn each_excludes_and_wakes_the_other(
-    java: &mut Redisson,
+    java: &mut Peer,
     locks: &Locks,
     home: &Server,
     sharded: bool,
@@ -75,7 +75,7 @@ fn each_excludes_and_wakes_the_other(
     assert_eq!(guard.wait_for_loss(PATIENCE), Some(Loss::Removed));
 }
 
-fn both_count_without_loss_and_tokens_rise(java: &mut Redisson, locks: &Locks, home: &Server) {
+fn both_count_without_loss_and_tokens_rise(java: &mut Peer, locks: &Locks, home: &Server) {
     let mut connection = home.connection();
     home.query::<()>(&["SET", "{job}count", "0"]);
     java.tell(&format!("count job {{job}}count {TURNS}"));

@@ -8,24 +8,24 @@ use crate::PATIENCE;
 
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../interop");
 
-/// The Java peer in `interop/`, which obeys one command a line. It is killed when this is dropped.
-pub struct Redisson {
+/// Another lock client, which obeys one command a line. It is killed when this is dropped.
+pub struct Peer {
     child: Child,
     answers: mpsc::Receiver<String>,
 }
 
-impl Redisson {
-    /// Builds the peer on Redisson `version`, and connects it to `server` as `layout`.
-    pub fn start(version: &str, server: &Server, layout: &str) -> Self {
+impl Peer {
+    /// Builds the Java peer in `interop/` on Redisson `version`, and connects it to `server`.
+    pub fn redisson(version: &str, server: &Server, layout: &str) -> Self {
         build(version);
         let target = format!("{PROJECT}/target/{version}");
         let mut java = Command::new("java");
         java.args(["-cp", &format!("{target}/classes:{target}/dependency/*"), "Peer"]);
-        Self::attach(java.args([&server.url(), layout]))
+        Self::start(java.args([&server.url(), layout]))
     }
 
-    /// Starts any program that speaks as the peer does.
-    pub fn attach(program: &mut Command) -> Self {
+    /// Starts a program, and waits for it to say `ready`.
+    pub fn start(program: &mut Command) -> Self {
         let started = program.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = started.unwrap_or_else(|error| panic!("cannot start {program:?}: {error}"));
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
@@ -58,7 +58,7 @@ impl Redisson {
     }
 }
 
-impl Drop for Redisson {
+impl Drop for Peer {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
