@@ -1,19 +1,152 @@
-pub const OWN_ERROR: u8 = 125;
-#[derive(clap::Args)]
-pub struct Args {}
+//! `heeler run`: a supervisor for any program.
+//!
+//! One thread decides, and waits on one [`inbox`]. Whatever can block (the store, our own output,
+//! a probe, a diagnosis) is on another. The job's processes belong to a [`guard`].
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+mod args;
+mod beats;
+mod ending;
+mod evidence;
+mod guard;
+mod inbox;
+mod job;
+mod lease;
+mod output;
+mod plan;
+mod process;
+mod record;
+mod restart;
+mod station;
+mod supervisor;
+mod sys;
+mod terminal;
+mod timing;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use heeler::alert::Sink;
+use heeler::export::Server;
+use heeler::systemd::Notifier;
+use heeler::{Builder, Config, EventKind, Secret, Watchdog};
+
+pub use self::args::Args;
+pub use self::beats::{BeatArgs, beat};
+use self::ending::Ending;
+pub use self::ending::OWN_ERROR;
+pub use self::guard::{GuardArgs, guard};
+use self::inbox::{Inbox, Message, Postbox};
+use self::lease::Turnstile;
+use self::output::Output;
+use self::plan::Plan;
+use self::record::{EventLog, TerminationLog};
+use self::restart::Restarts;
+use self::station::Station;
+use self::supervisor::Supervisor;
+
+/// How long our exit waits for alerts, for a reader that is behind, and for either after a signal.
+const ALERT_TIME: Duration = Duration::from_secs(10);
+const READER_TIME: Duration = Duration::from_secs(1);
+const HURRIED_TIME: Duration = Duration::from_millis(500);
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    // All that may wait for a file comes before the inbox, while a signal can still end us.
+    let mut plan = Plan::new(&args)?;
+    let config = args.config.as_ref().map(Config::from_file).transpose()?.unwrap_or_default();
+    let sinks = args.alerts.sinks()?;
+    let has_alerts = !(sinks.is_empty() && config.alerts().is_empty());
+    ensure!(has_alerts || !args.alert_output, "--alert-output needs --alert, or a --config with alerts");
+    let store = args.store.as_deref().map(Secret::resolve).transpose().context("--store")?;
+    let secrets = sinks.iter().chain(config.alerts()).flat_map(Sink::variables);
+    let secrets = secrets.chain(store.iter().chain(config.store()).filter_map(Secret::variable));
+    secrets.for_each(|variable| plan.environment.remove(variable));
+    let store = store.or_else(|| config.store().cloned());
+    ensure!(args.lock.is_none() || store.is_some(), "--lock needs --store, or a --config with a store");
+    let token = args.token_file.as_ref().map(|path| Secret::resolve(&format!("@{}", path.display())));
+    let token = token.transpose().context("--token-file")?;
+    let events = args.events.as_deref().map(EventLog::open).transpose()?;
+    let termination_log = TerminationLog::open(args.termination_log.as_deref())?;
+    let manager = Notifier::from_env()?;
+
+    let inbox = Inbox::open()?;
+    let output = Arc::new(Output::start(&plan.interest, inbox.postbox())?);
+    let builder = Watchdog::builder().config(config).flush_timeout(HURRIED_TIME);
+    let builder = sinks.into_iter().fold(builder, Builder::alert);
+    let dog = follow_events(builder, events, &output, inbox.postbox()).start()?;
+    let server = args.listen.as_deref().map(|address| listen(address, token, &dog)).transpose()?;
+
+    let station = Station::new(plan, dog, inbox, output, manager);
+    let lock = args.lock.as_deref().zip(store.as_ref());
+    let turnstile = lock.map(|(name, store)| Turnstile::new(name, store, &args, &station)).transpose()?;
+    let restarts = Restarts::new(args.restart, args.max_restarts);
+    let mut supervisor = Supervisor::new(station, turnstile, restarts)?;
+
+    let ending = supervisor.supervise().unwrap_or_else(|error| {
+        let station = &supervisor.station;
+        let event = station.event(EventKind::Failed, format_args!("did not run: {error:#}"));
+        Ending::imposed(OWN_ERROR, station.announce(event))
+    });
+    take_leave(&mut supervisor.station, &ending, termination_log, has_alerts);
+    // Dropping these would flush once more, past the limits above.
+    std::mem::forget((supervisor, server));
+    Ok(ExitCode::from(ending.status))
 }
-#[derive(clap::Args)]
-pub struct BeatArgs {}
 
-pub fn beat(_: BeatArgs) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+fn listen(address: &str, token: Option<Secret>, dog: &Watchdog) -> anyhow::Result<Server> {
+    let builder = token.into_iter().fold(Server::builder(address), |builder, it| builder.token(it));
+    builder.start(dog).context("--listen")
 }
-#[derive(clap::Args)]
-pub struct GuardArgs {}
 
-pub fn guard(_: GuardArgs) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+/// Each callback has its own thread, so a log that blocks cannot delay a stop.
+fn follow_events(
+    mut builder: Builder,
+    events: Option<EventLog>,
+    output: &Arc<Output>,
+    postbox: &Postbox,
+) -> Builder {
+    let stalls = postbox.clone();
+    builder = builder.on_event(move |event| {
+        if event.kind() == EventKind::Stall {
+            stalls.post(Message::Stall(event.clone()));
+        }
+    });
+    let (output, postbox, mut events) = (Arc::clone(output), postbox.clone(), events);
+    builder.on_event(move |event| {
+        let tail = Some(event).filter(|event| event.kind().is_alarm()).map(|_| output.tail());
+        let tail = tail.filter(|tail| !tail.is_empty());
+        if let Some(complaint) = events.as_mut().and_then(|log| log.append(event, tail.as_deref())) {
+            postbox.offer(Message::Warning(complaint));
+        }
+        if let Some(tail) = tail.filter(|_| event.diagnosis().is_some() && !output::is_one_log()) {
+            record::print_last_output(event.watch(), &tail);
+        }
+    })
+}
+
+/// Passes on what is left of the job's output, and of our own reports and alerts.
+fn take_leave(station: &mut Station, ending: &Ending, log: Option<TerminationLog>, has_alerts: bool) {
+    if let Some(Err(error)) = log.map(|mut log| log.write(ending, &station.output.tail())) {
+        station.emit(EventKind::Warning, format_args!("has no termination log: {error}"));
+    }
+    // A job that ended by itself loses nothing to a slow reader.
+    let limit = match station.shutdown {
+        Some(_) => Some(HURRIED_TIME / 2),
+        None if ending.is_natural => station.plan.max_runtime,
+        None => Some(READER_TIME),
+    };
+    station.wait_for_output(limit.map(|limit| Instant::now() + limit));
+    if let bytes @ 1.. = station.output.dropped_bytes() {
+        station.emit(EventKind::Warning, format_args!("wrote {bytes} bytes that were dropped"));
+    }
+
+    let dog = station.dog.clone();
+    let limit = if has_alerts { ALERT_TIME } else { READER_TIME };
+    let is_flushed = station.shutdown.is_none()
+        && (station.inbox.in_background(move || dog.flush(limit)))
+            .is_ok_and(|flushed| station.wait_for(None, || flushed.try_recv().ok()).is_some());
+    if !is_flushed {
+        station.dog.flush(HURRIED_TIME);
+    }
 }
