@@ -78,7 +78,8 @@ fn micros_per_request(variants: [Variant; 2]) -> [f64; 2] {
     // Start-up is not part of a request.
     thread::sleep(Duration::from_millis(30));
     let before = servers.each_ref().map(Server::cpu_time);
-    let requests = servers.each_ref().map(|server| server.load(ROUND_SECONDS, Some("1"))).map(count);
+    let requests =
+        servers.each_ref().map(|server| server.load(ROUND_SECONDS, Some("1"))).map(count);
     [0, 1].map(|side| {
         (servers[side].cpu_time() - before[side]).as_secs_f64() * 1e6 / requests[side] as f64
     })

@@ -88,6 +88,13 @@ impl Diagnosis {
         }
     }
 
+    /// Replaces the cause.
+    #[must_use]
+    pub fn with_cause(mut self, cause: Cause) -> Self {
+        self.cause = cause;
+        self
+    }
+
     /// Replaces the summary. Control characters in it are escaped, so that it stays one line.
     #[must_use]
     pub fn with_summary(mut self, summary: impl Into<String>) -> Self {

@@ -25,7 +25,7 @@ pub use error::{Error, Result};
 pub use event::{Event, EventKind};
 pub use heeler_inspect::{Cause, Diagnosis, Frame, ThreadId};
 pub use secret::Secret;
-pub use text::parse_duration;
+pub use text::{format_duration, parse_duration};
 pub use watch::{
     Action, Builder, Deadline, Evidence, Log, OnTask, OnThread, Policy, Progress, Scope, TaskWatch,
     Watch, WatchBuilder, Watchdog,

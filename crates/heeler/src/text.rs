@@ -46,6 +46,16 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     if duration.is_zero() { Ok(duration) } else { check_duration("the duration", duration) }
 }
 
+/// Writes a duration to about three digits, as reports do.
+///
+/// ```
+/// let length = std::time::Duration::from_millis(60_234);
+/// assert_eq!(heeler::format_duration(length).to_string(), "60.2s");
+/// ```
+pub fn format_duration(duration: Duration) -> impl fmt::Display {
+    Brief(duration)
+}
+
 /// Refuses a limit that is too short to measure or too long to ever pass.
 pub(crate) fn check_duration(setting: &str, duration: Duration) -> Result<Duration> {
     if (SHORTEST..=LONGEST).contains(&duration) {

@@ -79,7 +79,8 @@ impl<'a> Run<'a> {
             environment.set("HEELER_FENCE", fence.to_string());
         }
         let beats = plan.beats.as_ref();
-        let prepared = beats.map(|(source, limits)| source.prepare(*limits, &pulse, &mut environment));
+        let prepared =
+            beats.map(|(source, limits)| source.prepare(*limits, &pulse, &mut environment));
         let prepared = prepared.transpose()?;
         let [stdout, stderr] = station.output.begin_run(&pulse, &mut environment);
 
@@ -113,7 +114,9 @@ impl<'a> Run<'a> {
 
         let started = Instant::now();
         Ok(Self {
-            overtime: plan.max_runtime.map_or(Overtime::Never, |limit| Overtime::At(started + limit)),
+            overtime: plan
+                .max_runtime
+                .map_or(Overtime::Never, |limit| Overtime::At(started + limit)),
             station,
             lease,
             guard,
@@ -156,7 +159,9 @@ impl<'a> Run<'a> {
                 self.awaits_stall || matches!(self.overtime, Overtime::Diagnosing { .. });
             match tree {
                 Some(tree) if !awaits_evidence => break tree,
-                None if self.has_survivors && self.station.shutdown.is_some() => break Tree::Undying,
+                None if self.has_survivors && self.station.shutdown.is_some() => {
+                    break Tree::Undying;
+                }
                 _ => {}
             }
         };
@@ -273,7 +278,8 @@ impl<'a> Run<'a> {
                 let witness = witness(self.station, &self.guard, &self.pulse, true);
                 match self.station.inbox.in_background(move || witness.diagnose()) {
                     Ok(result) => {
-                        self.overtime = Overtime::Diagnosing { until: now + evidence::TIME_LIMIT, result };
+                        self.overtime =
+                            Overtime::Diagnosing { until: now + evidence::TIME_LIMIT, result };
                     }
                     Err(_) => self.stop_overtime(None),
                 }
@@ -290,9 +296,11 @@ impl<'a> Run<'a> {
 
     fn stop_overtime(&mut self, diagnosis: Option<Diagnosis>) {
         let limit = format_duration(self.station.plan.max_runtime.unwrap_or_default());
-        let diagnosis = diagnosis
-            .unwrap_or_else(|| Diagnosis::new(Cause::Unknown, "unknown: no diagnosis came in time"));
-        let event = self.station.event(EventKind::Failed, format_args!("is over its time (limit {limit})"));
+        let diagnosis = diagnosis.unwrap_or_else(|| {
+            Diagnosis::new(Cause::Unknown, "unknown: no diagnosis came in time")
+        });
+        let event =
+            self.station.event(EventKind::Failed, format_args!("is over its time (limit {limit})"));
         let verdict = self.station.announce(event.with_diagnosis(diagnosis));
         self.stop(Ending::imposed(ending::STALLED, verdict));
     }
@@ -329,13 +337,18 @@ impl<'a> Run<'a> {
         self.end_watch(false);
         let worked_for = match &self.station.plan.beats {
             Some((_, limits)) => {
-                let silence = if self.has_stalled { limits.grace * limits.periods } else { Duration::ZERO };
-                self.pulse.first_beat().map_or(Duration::ZERO, |at| at.elapsed().saturating_sub(silence))
+                let silence =
+                    if self.has_stalled { limits.grace * limits.periods } else { Duration::ZERO };
+                self.pulse
+                    .first_beat()
+                    .map_or(Duration::ZERO, |at| at.elapsed().saturating_sub(silence))
             }
             None => self.started.elapsed(),
         };
         if let Some(terminal) = &self.station.terminal {
-            terminal.restore(self.imposed.is_some() || self.exit.is_none_or(|exit| exit.code().is_none()));
+            terminal.restore(
+                self.imposed.is_some() || self.exit.is_none_or(|exit| exit.code().is_none()),
+            );
         }
         let ending = self.imposed.take().unwrap_or_else(|| self.natural_ending());
         Outcome { ending, tree, worked_for, has_stalled: self.has_stalled }
@@ -344,7 +357,9 @@ impl<'a> Run<'a> {
     fn natural_ending(&mut self) -> Ending {
         let exit = self.exit.unwrap_or(ExitStatus::from_raw(Signal::KILL.as_raw()));
         // Whoever sent the signal that the job died of meant to end it.
-        if let Some(signal) = self.last_forwarded.filter(|sent| exit.signal() == Some(sent.as_raw())) {
+        if let Some(signal) =
+            self.last_forwarded.filter(|sent| exit.signal() == Some(sent.as_raw()))
+        {
             self.station.begin_shutdown(signal);
         }
         // Ctrl-C reaches the job and us at once, and its end may be the first that we hear of it.

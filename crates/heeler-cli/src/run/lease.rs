@@ -1,7 +1,7 @@
 //! `--lock` and `--once-per`: waiting for our turn, and tying the job's life to the lease.
 
-use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -110,8 +110,8 @@ impl Turnstile {
                     let fence = hold.token().unwrap_or_default();
                     let detail = format_args!("holds the lock {name:?} with fence {fence}");
                     if !self.was_lost {
- station.emit(EventKind::LockAcquired, detail);
-}
+                        station.emit(EventKind::LockAcquired, detail);
+                    }
                     let timing = station.plan.timing;
                     return Ok(Claim::Held(Lease { hold, timing, parting, parted }));
                 }
@@ -230,7 +230,9 @@ impl Errand {
                 self.emit(EventKind::LockReleased, detail);
             }
             Err(error) if error.kind() == ErrorKind::Lost => {}
-            Err(error) => self.emit(EventKind::Warning, format!("leaves its lock to expire: {error}")),
+            Err(error) => {
+                self.emit(EventKind::Warning, format!("leaves its lock to expire: {error}"))
+            }
         }
     }
 
@@ -296,7 +298,9 @@ impl Errand {
                     thread::sleep(RETRY_DELAY);
                 }
                 Err(error) => {
-                    let detail = format!("may run again in this period, as its success could not be recorded: {error}");
+                    let detail = format!(
+                        "may run again in this period, as its success could not be recorded: {error}"
+                    );
                     return self.emit(EventKind::Warning, detail);
                 }
             }

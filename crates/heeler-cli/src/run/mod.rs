@@ -57,14 +57,21 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.as_ref().map(Config::from_file).transpose()?.unwrap_or_default();
     let sinks = args.alerts.sinks()?;
     let has_alerts = !(sinks.is_empty() && config.alerts().is_empty());
-    ensure!(has_alerts || !args.alert_output, "--alert-output needs --alert, or a --config with alerts");
+    ensure!(
+        has_alerts || !args.alert_output,
+        "--alert-output needs --alert, or a --config with alerts"
+    );
     let store = args.store.as_deref().map(Secret::resolve).transpose().context("--store")?;
     let secrets = sinks.iter().chain(config.alerts()).flat_map(Sink::variables);
     let secrets = secrets.chain(store.iter().chain(config.store()).filter_map(Secret::variable));
     secrets.for_each(|variable| plan.environment.remove(variable));
     let store = store.or_else(|| config.store().cloned());
-    ensure!(args.lock.is_none() || store.is_some(), "--lock needs --store, or a --config with a store");
-    let token = args.token_file.as_ref().map(|path| Secret::resolve(&format!("@{}", path.display())));
+    ensure!(
+        args.lock.is_none() || store.is_some(),
+        "--lock needs --store, or a --config with a store"
+    );
+    let token =
+        args.token_file.as_ref().map(|path| Secret::resolve(&format!("@{}", path.display())));
     let token = token.transpose().context("--token-file")?;
     let events = args.events.as_deref().map(EventLog::open).transpose()?;
     let termination_log = TerminationLog::open(args.termination_log.as_deref())?;
@@ -79,7 +86,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let station = Station::new(plan, dog, inbox, output, manager);
     let lock = args.lock.as_deref().zip(store.as_ref());
-    let turnstile = lock.map(|(name, store)| Turnstile::new(name, store, &args, &station)).transpose()?;
+    let turnstile =
+        lock.map(|(name, store)| Turnstile::new(name, store, &args, &station)).transpose()?;
     let restarts = Restarts::new(args.restart, args.max_restarts);
     let mut supervisor = Supervisor::new(station, turnstile, restarts)?;
 
@@ -116,7 +124,8 @@ fn follow_events(
     builder.on_event(move |event| {
         let tail = Some(event).filter(|event| event.kind().is_alarm()).map(|_| output.tail());
         let tail = tail.filter(|tail| !tail.is_empty());
-        if let Some(complaint) = events.as_mut().and_then(|log| log.append(event, tail.as_deref())) {
+        if let Some(complaint) = events.as_mut().and_then(|log| log.append(event, tail.as_deref()))
+        {
             postbox.offer(Message::Warning(complaint));
         }
         if let Some(tail) = tail.filter(|_| event.diagnosis().is_some() && !output::is_one_log()) {
@@ -126,7 +135,12 @@ fn follow_events(
 }
 
 /// Passes on what is left of the job's output, and of our own reports and alerts.
-fn take_leave(station: &mut Station, ending: &Ending, log: Option<TerminationLog>, has_alerts: bool) {
+fn take_leave(
+    station: &mut Station,
+    ending: &Ending,
+    log: Option<TerminationLog>,
+    has_alerts: bool,
+) {
     if let Some(Err(error)) = log.map(|mut log| log.write(ending, &station.output.tail())) {
         station.emit(EventKind::Warning, format_args!("has no termination log: {error}"));
     }

@@ -41,7 +41,10 @@ impl Plan {
 
         let mut environment = Environment::default();
         let secret = source.as_ref().and_then(Source::secret_variable);
-        heeler::systemd::VARIABLES.into_iter().chain(secret).for_each(|name| environment.remove(name));
+        heeler::systemd::VARIABLES
+            .into_iter()
+            .chain(secret)
+            .for_each(|name| environment.remove(name));
 
         let interest = match &source {
             Some(Source::Output(pattern)) => {
@@ -83,7 +86,8 @@ impl Plan {
             return can_run(program);
         }
         let Some(search_path) = env::var_os("PATH") else { return Ok(()) };
-        let found = env::split_paths(&search_path).any(|directory| directory.join(program).is_file());
+        let found =
+            env::split_paths(&search_path).any(|directory| directory.join(program).is_file());
         if found { Ok(()) } else { Err(rustix::io::Errno::NOENT.into()) }
     }
 }
@@ -118,7 +122,8 @@ fn check_combinations(args: &Args, source: Option<&Source>) -> anyhow::Result<()
     if args.name.as_ref().is_some_and(|name| !(1..=1024).contains(&name.len())) {
         bail!("--name must have 1 to 1024 bytes");
     }
-    let all_periods = args.grace.unwrap_or_default().saturating_mul(args.grace_periods.unwrap_or(1));
+    let all_periods =
+        args.grace.unwrap_or_default().saturating_mul(args.grace_periods.unwrap_or(1));
     if all_periods > Duration::from_secs(366 * 24 * 3600) {
         bail!("--grace times --grace-periods is more than a year");
     }

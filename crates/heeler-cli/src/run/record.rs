@@ -26,7 +26,8 @@ pub struct EventLog {
 
 impl EventLog {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let file = open_to_append(path).with_context(|| format!("--events: cannot open {path:?}"))?;
+        let file =
+            open_to_append(path).with_context(|| format!("--events: cannot open {path:?}"))?;
         Ok(Self { path: path.to_owned(), _held_open: file, has_failed: false })
     }
 

@@ -34,7 +34,9 @@ impl Supervisor {
         restarts: Restarts,
     ) -> anyhow::Result<Self> {
         let myself = Process::myself()?;
-        myself.signal(Signal::CONT).context("cannot signal through a process handle (Linux 5.1)")?;
+        myself
+            .signal(Signal::CONT)
+            .context("cannot signal through a process handle (Linux 5.1)")?;
         // A shell that ran `exec heeler` may have left us children, and PID 1 adopts strangers.
         let sole_ancestor = (!has_children() && !getpid().is_init()).then_some(myself);
         if sole_ancestor.is_some() {
@@ -96,7 +98,11 @@ impl Supervisor {
     }
 
     /// The lock is released only once the tree is known to be gone. Otherwise it has to expire.
-    fn run_once(&mut self, lease: Option<Lease>, needs_recovery: &mut bool) -> anyhow::Result<Outcome> {
+    fn run_once(
+        &mut self,
+        lease: Option<Lease>,
+        needs_recovery: &mut bool,
+    ) -> anyhow::Result<Outcome> {
         let outcome = if self.station.has_to_end() {
             let ending = Ending::by_signal(self.station.shutdown.unwrap_or(Signal::TERM));
             Ok(Outcome { ending, tree: Tree::Gone, worked_for: Duration::ZERO, has_stalled: false })

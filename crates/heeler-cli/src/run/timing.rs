@@ -29,7 +29,10 @@ impl Timing {
     }
 
     /// Derives whichever is not given from the other.
-    pub fn with_lock(lease: Option<Duration>, kill_after: Option<Duration>) -> anyhow::Result<Self> {
+    pub fn with_lock(
+        lease: Option<Duration>,
+        kill_after: Option<Duration>,
+    ) -> anyhow::Result<Self> {
         let lease = lease.unwrap_or(DEFAULT_LEASE.max(kill_after.unwrap_or_default() * 5));
         let kill_after = kill_after.unwrap_or(DEFAULT_KILL_AFTER.min(lease / 5));
         ensure!(

@@ -33,14 +33,16 @@ fn each_way_of_beating_keeps_a_job_alive_until_it_stops() {
     for (mut heeler, lab, beat) in runs {
         assert_eq!(status(&mut heeler), 124, "{beat}");
         assert!(lab.has("survived"), "{beat}");
-        let mut left = std::fs::read_dir(lab.path("")).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut left =
+            std::fs::read_dir(lab.path("")).unwrap().map(|entry| entry.unwrap().file_name());
         assert!(!left.any(|name| name.to_string_lossy().starts_with("heeler-")));
     }
 }
 
 #[test]
 fn output_is_no_beat_for_a_job_that_beats_otherwise() {
-    let script = "while :; do echo busy; systemd-notify --status=busy XWATCHDOG=1; sleep 0.05; done";
+    let script =
+        "while :; do echo busy; systemd-notify --status=busy XWATCHDOG=1; sleep 0.05; done";
     let lab = Lab::new();
     assert_eq!(status(&mut lab.shell("--beat notify --grace 500ms", script)), 124);
     assert_eq!(lab.event("stall")["never_started"], true);
@@ -77,7 +79,8 @@ fn a_notifying_job_can_ask_for_more_time_once() {
 #[test]
 fn a_trigger_is_a_stall_whatever_follows_it() {
     let lab = Lab::new();
-    let script = "systemd-notify --ready WATCHDOG=trigger; while :; do $HEELER beat; sleep 0.05; done";
+    let script =
+        "systemd-notify --ready WATCHDOG=trigger; while :; do $HEELER beat; sleep 0.05; done";
     assert_eq!(status(&mut lab.shell("--beat notify --grace 10s", script)), 124);
     assert_mentions(&lab.event("stall")["summary"], "WATCHDOG=trigger");
 }

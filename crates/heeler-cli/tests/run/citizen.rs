@@ -189,7 +189,9 @@ fn under_systemd_a_standby_is_ready_and_feeds_the_watchdog() {
     command.args(["sh", "-c", "echo ${NOTIFY_SOCKET-no} ${WATCHDOG_USEC-no}; sleep 300"]);
     command.env("NOTIFY_SOCKET", lab.path("manager")).env("WATCHDOG_USEC", "300000");
     let mut standby = Process::spawn(&mut command);
-    ["STATUS=standby", "READY=1", "WATCHDOG=1", "WATCHDOG=1"].into_iter().for_each(wait_for_message);
+    ["STATUS=standby", "READY=1", "WATCHDOG=1", "WATCHDOG=1"]
+        .into_iter()
+        .for_each(wait_for_message);
 
     holder.signal(Signal::TERM);
     ["STATUS=started", "WATCHDOG=1"].into_iter().for_each(wait_for_message);
@@ -214,8 +216,11 @@ fn the_verdict_goes_to_the_termination_log() {
 #[test]
 fn the_listener_follows_the_job() {
     let (lab, port) = (Lab::new(), free_port());
-    let options = format!("--name orders --beat file --grace 2s --start-grace 1m --on-stall report --listen {port}");
-    let _heeler = lab.shell(&options, "until [ -e go ]; do sleep 0.02; done; $HEELER beat; sleep 300");
+    let options = format!(
+        "--name orders --beat file --grace 2s --start-grace 1m --on-stall report --listen {port}"
+    );
+    let _heeler =
+        lab.shell(&options, "until [ -e go ]; do sleep 0.02; done; $HEELER beat; sleep 300");
     let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
     let get = |path| agent.get(format!("http://127.0.0.1:{port}{path}")).call();
     lab.event("started");

@@ -145,7 +145,10 @@ fn a_jvm_whose_polling_thread_dies_gets_one_alert_one_restart_and_one_recovery()
     heeler.wait();
 
     let alerts: Vec<_> = hook.requests().iter().map(|request| request.json()).collect();
-    assert_eq!(alerts.iter().map(|alert| &alert["event"]).collect::<Vec<_>>(), ["stall", "recovered"]);
+    assert_eq!(
+        alerts.iter().map(|alert| &alert["event"]).collect::<Vec<_>>(),
+        ["stall", "recovered"]
+    );
     assert_mentions(&alerts[0]["notes"], "Poller.main");
     assert_eq!([lab.events("restarting").len(), lab.events("recovered").len()], [1, 1]);
 }

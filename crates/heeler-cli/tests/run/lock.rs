@@ -37,7 +37,8 @@ impl Site {
         );
         let holder = self.host_at(holder_url, options, &job);
         self.lab.wait_for_lines("fences", 1);
-        let standby = self.host("--lease 3s", &format!("{ALONE} echo $HEELER_FENCE >> fences; sleep 300"));
+        let standby =
+            self.host("--lease 3s", &format!("{ALONE} echo $HEELER_FENCE >> fences; sleep 300"));
         self.lab.event("standby");
         (holder, standby)
     }
@@ -54,7 +55,8 @@ impl Site {
 fn after_a_stall_the_other_host_starts_as_soon_as_the_whole_tree_is_gone() {
     let site = Site::new();
     // The lease is longer than any wait here, so only a release can explain the takeover.
-    let options = "--lease 5m --kill-after 300ms --beat output --grace 2s --start-grace 30s --restart always";
+    let options =
+        "--lease 5m --kill-after 300ms --beat output --grace 2s --start-grace 30s --restart always";
     let (holder, standby) = site.pair(&site.store.url(), options);
     site.lab.touch("hang");
     site.assert_clean_takeover();
@@ -144,14 +146,21 @@ fn a_lost_lock_is_one_alert_and_taking_it_again_resolves_it() {
     site.store.query::<()>(&["FLUSHALL"]);
     site.assert_clean_takeover();
     let alerts = hook.wait_for_requests(2);
-    assert_eq!(alerts.iter().map(|alert| alert.json()["event"].clone()).collect::<Vec<_>>(), ["lock_lost", "lock_acquired"]);
-    assert_eq!([site.lab.events("lock_lost").len(), site.lab.events("lock_acquired").len()], [1, 2]);
+    assert_eq!(
+        alerts.iter().map(|alert| alert.json()["event"].clone()).collect::<Vec<_>>(),
+        ["lock_lost", "lock_acquired"]
+    );
+    assert_eq!(
+        [site.lab.events("lock_lost").len(), site.lab.events("lock_acquired").len()],
+        [1, 2]
+    );
 }
 
 #[test]
 fn a_reported_stall_keeps_the_lock() {
     let site = Site::new();
-    let _holder = site.host("--lease 3s --beat output --grace 200ms --on-stall report", "sleep 300");
+    let _holder =
+        site.host("--lease 3s --beat output --grace 200ms --on-stall report", "sleep 300");
     site.lab.event("stall");
     assert_eq!(status(&mut site.host("--wait 4s", "true")), 75);
 }
@@ -165,7 +174,8 @@ fn sigterm_ends_any_wait_without_starting_the_job() {
     waiting.wait_for_text("standby");
 
     let (server, port) = silent_server();
-    let connecting = site.host_at(&format!("redis://127.0.0.1:{port}"), "--restart always", "touch ran");
+    let connecting =
+        site.host_at(&format!("redis://127.0.0.1:{port}"), "--restart always", "touch ran");
     let _connection = server.accept().unwrap();
 
     let backing_off = site.lab.shell("--restart always", "echo run; exit 1");
@@ -232,5 +242,8 @@ fn our_secrets_stay_out_of_the_jobs_environment() {
     let mut heeler = Process::spawn(&mut command);
     assert_eq!(status(&mut heeler), 0);
     let has = |start: &str| heeler.stdout().lines().any(|line| line.starts_with(start));
-    assert_eq!(["MINE=kept", "HEELER_FENCE=", "STORE=", "HOOK="].map(has), [true, true, false, false]);
+    assert_eq!(
+        ["MINE=kept", "HEELER_FENCE=", "STORE=", "HOOK="].map(has),
+        [true, true, false, false]
+    );
 }

@@ -58,7 +58,9 @@ fn a_proc_of_another_namespace_is_refused() {
 
 #[test]
 fn help_and_completions_know_the_options() {
-    for (words, expected) in [(["run", "--help"], "Examples:"), (["completions", "bash"], "--once-per")] {
+    for (words, expected) in
+        [(["run", "--help"], "Examples:"), (["completions", "bash"], "--once-per")]
+    {
         let mut heeler = Process::spawn(Lab::new().program(&[HEELER]).args(words));
         assert_eq!(status(&mut heeler), 0);
         assert_mentions(heeler.stdout(), expected);

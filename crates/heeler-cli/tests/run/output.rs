@@ -94,7 +94,8 @@ fn a_reader_that_stops_holds_up_no_timer() {
 fn memory_stays_flat_and_the_lock_is_kept_while_our_output_is_unread_and_then_closed() {
     let (lab, store) = (Lab::new(), Server::start());
     let options = format!("--beat output --grace 1m --lock a --lease 3s --store {}", store.url());
-    let script = "head -c 100000000 /dev/zero; echo > written; until [ -e finish ]; do sleep 0.02; done";
+    let script =
+        "head -c 100000000 /dev/zero; echo > written; until [ -e finish ]; do sleep 0.02; done";
     let mut command = lab.heeler(&options);
     command.args(["--max-runtime", "2m", "sh", "-c", script]);
     let mut heeler = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();

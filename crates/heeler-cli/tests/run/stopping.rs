@@ -45,7 +45,9 @@ fn a_stopped_job_still_gets_to_handle_sigterm() {
 #[test]
 fn a_job_that_keeps_forking_cannot_outrun_the_kill() {
     let lab = Lab::new();
-    let script = format!("{ALONE} trap '' TERM; echo; for n in $(seq 999); do setsid sleep 300 & sleep 0.005; done");
+    let script = format!(
+        "{ALONE} trap '' TERM; echo; for n in $(seq 999); do setsid sleep 300 & sleep 0.005; done"
+    );
     assert_eq!(status(&mut lab.shell(WATCHED, &script)), 124);
     assert_eq!(status(&mut lab.shell("", ALONE)), 0);
     assert!(!lab.has("overlap"));
@@ -80,7 +82,8 @@ fn the_tree_goes_when_the_supervisor_is_killed() {
 #[test]
 fn the_tree_goes_when_the_guard_is_killed() {
     let lab = Lab::new();
-    let mut heeler = lab.shell("--restart always", &format!("{LITTER} echo $PPID > guard; sleep 300"));
+    let mut heeler =
+        lab.shell("--restart always", &format!("{LITTER} echo $PPID > guard; sleep 300"));
     signal_guard(&heeler, lab.pid("guard"), Signal::KILL);
     assert_eq!(status(&mut heeler), 125);
     assert_mentions(heeler.stderr(), "guard process died");
@@ -103,7 +106,10 @@ fn the_jobs_group_goes_even_when_supervisor_and_guard_are_both_killed() {
 #[test]
 fn a_restart_never_runs_beside_a_remnant_and_keeps_to_its_budget() {
     let (lab, hook) = (Lab::new(), Recorder::start());
-    let options = format!("{WATCHED} --restart on-failure --max-restarts 2/1h --alert webhook={}", hook.url("/"));
+    let options = format!(
+        "{WATCHED} --restart on-failure --max-restarts 2/1h --alert webhook={}",
+        hook.url("/")
+    );
     let mut heeler = lab.shell(&options, &format!("{ALONE} {LITTER} echo run; sleep 300"));
     assert_eq!(status(&mut heeler), 124);
     assert_eq!(heeler.stdout(), "run\n".repeat(3));

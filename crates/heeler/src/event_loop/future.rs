@@ -117,7 +117,9 @@ enum Role {
     Plain,
     UnpolledMain,
     /// It proves that a current-thread runtime is being driven.
-    Driver { _proof: Driving },
+    Driver {
+        _proof: Driving,
+    },
 }
 
 struct Vigil {

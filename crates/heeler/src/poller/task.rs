@@ -65,7 +65,7 @@ where
             #[cfg(feature = "lock")]
             if let Some(hold) = job.round.hold.clone() {
                 job.outcome = hold.while_held(work).await.unwrap_or(Outcome::Interrupted);
-                return;
+                return drop(job);
             }
             job.outcome = work.await;
             drop(job);

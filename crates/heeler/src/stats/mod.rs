@@ -141,6 +141,10 @@ pub enum LoopMeasure {
     PollDelay,
     /// How long a Tokio worker ran without returning to its event loop.
     BusyStretch,
+    /// The mean of those stretches in one sampling window, where there are no hooks to time each.
+    MeanBusyStretch,
+    /// How long a Tokio worker went without a sign of progress, when that outlasted a window.
+    LongTurn,
     /// How long a runnable Tokio worker waited for a core, on average, in one sampling window.
     RunQueueWait,
 }
@@ -152,6 +156,8 @@ impl LoopMeasure {
             Self::LoopDuration => "loop_duration_us",
             Self::PollDelay => "poll_delay_us",
             Self::BusyStretch => "busy_stretch_us",
+            Self::MeanBusyStretch => "mean_busy_stretch_us",
+            Self::LongTurn => "long_turn_us",
             Self::RunQueueWait => "run_queue_wait_us",
         }
     }

@@ -166,7 +166,9 @@ fn open(name: &OsStr) -> io::Result<(UnixDatagram, SocketAddr)> {
     let address = match name.as_bytes() {
         [b'/', ..] => SocketAddr::from_pathname(name)?,
         #[cfg(target_os = "linux")]
-        [b'@', rest @ ..] => <SocketAddr as std::os::linux::net::SocketAddrExt>::from_abstract_name(rest)?,
+        [b'@', rest @ ..] => {
+            <SocketAddr as std::os::linux::net::SocketAddrExt>::from_abstract_name(rest)?
+        }
         _ => return Err(io::Error::other("it is neither an absolute path nor an abstract name")),
     };
     let socket = UnixDatagram::unbound()?;

@@ -84,6 +84,12 @@ impl<K> Watch<K> {
         self.slot().allow(if idle { IDLE } else { NO_ALLOWANCE }, place);
     }
 
+    /// Beats, and allows `limit` until the next such call.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn set_allowance(&self, limit: Duration, place: Option<Place>) {
+        self.slot().allow(nanos(limit), place);
+    }
+
     /// Ends the watch because its work is done.
     pub fn finish(self) {
         self.end(End::Finished);

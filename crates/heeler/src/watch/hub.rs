@@ -105,11 +105,6 @@ impl Hub {
         }
     }
 
-    /// Whether the watchdog has ended.
-    pub fn is_closed(&self) -> bool {
-        self.audience.strong_count() == 0
-    }
-
     pub fn report(&self, snapshot: &mut Snapshot) {
         snapshot.scanner = ScannerStats {
             lateness: self.counters.lateness.snapshot(),

@@ -103,6 +103,11 @@ impl Watchdog {
         snapshot
     }
 
+    #[cfg(feature = "tokio")]
+    pub(crate) fn policy(&self, group: &str) -> Result<&super::Policy> {
+        Ok(&self.group(group)?.policy)
+    }
+
     pub(crate) fn hub(&self) -> &Hub {
         &self.0.hub
     }

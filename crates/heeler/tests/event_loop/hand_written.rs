@@ -56,7 +56,8 @@ fn waiting_in_the_poll_is_idle_and_is_not_work() {
     send.send(()).unwrap();
     poll(ms(60_000)).unwrap();
 
-    let (work, delay) = (kennel.histogram("loop", LoopDuration), kennel.histogram("loop", PollDelay));
+    let (work, delay) =
+        (kennel.histogram("loop", LoopDuration), kennel.histogram("loop", PollDelay));
     assert!(work.count() == 1 && work.max() < MISS, "{work:?}");
     assert!(delay.count() == 1 && delay.max() < MISS * 3, "the early wake counted: {delay:?}");
     watch.finish();

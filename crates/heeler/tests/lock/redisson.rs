@@ -36,12 +36,7 @@ fn interoperate(version: &str) {
     }
 }
 
-fn each_excludes_and_wakes_the_other(
-    java: &mut Peer,
-    locks: &Locks,
-    home: &Server,
-    sharded: bool,
-) {
+fn each_excludes_and_wakes_the_other(java: &mut Peer, locks: &Locks, home: &Server, sharded: bool) {
     let lock = locks.lock("job").lease(HOUR);
     let subscribers =
         |question| home.query::<(String, u32)>(&["PUBSUB", question, &channel("job")]).1;

@@ -70,7 +70,7 @@ fn a_standby_is_healthy_and_takes_over_from_a_hung_leader_with_a_higher_token() 
     let (_, old) = leader.last_round();
     assert!(old.should_stop() && !new.should_stop() && new.token() > old.token());
     assert!(leader.instance.wait(Stall).to_string().contains("hang_for_ever"));
-    [leader, standby].map(|member| member.poller.stop().unwrap());
+    [leader, standby].into_iter().for_each(|member| member.poller.stop().unwrap());
     assert!(!server.query::<bool>(&["EXISTS", "orders"]));
 }
 

@@ -20,7 +20,8 @@ struct Manager {
 impl Manager {
     fn new() -> Self {
         let name = format!("heeler-test-{}", fastrand::u64(..));
-        let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+        let socket =
+            UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
         Self { socket, name: format!("@{name}") }
     }
 
@@ -41,7 +42,8 @@ impl Manager {
 fn readiness_and_feeding_follow_the_watches() {
     if role().is_some() {
         let dog = Watchdog::start().unwrap();
-        let watch = dog.watch_builder("orders").grace(ms(1000)).start_grace(PATIENCE).thread().unwrap();
+        let watch =
+            dog.watch_builder("orders").grace(ms(1000)).start_grace(PATIENCE).thread().unwrap();
         let _feeder = Notifier::from_env().unwrap().feed_while_live(&dog).unwrap();
         stdin().lines().for_each(|_| watch.beat());
         return watch.finish();

@@ -217,7 +217,7 @@ fn watches_outlive_the_handle_and_the_threads_end_with_the_last() {
 fn a_flapping_watch_writes_few_reports_while_callbacks_hear_of_every_one() {
     let mut child = in_child(|| {
         let (send, events) = mpsc::channel();
-        let hear = move |event: &Event| drop(send.send(event.kind()));
+        let hear = move |event: &Event| _ = send.send(event.kind());
         let dog = Watchdog::builder().on_event(hear).start().unwrap();
         let watch = dog.watch_task("flappy", ms(1)).unwrap();
         for _ in 0..1000 {
@@ -246,7 +246,7 @@ fn a_diagnosis_of_the_users_own_is_used_unless_it_hangs() {
     let [hung, job] = ["hung", "job"].map(|name| heard.0.wait(name, |event| event.watch() == name));
     assert_eq!(hung.diagnosis().unwrap().cause(), Cause::Unknown);
     assert_eq!((job.diagnosis().unwrap().cause(), job.output()), (Cause::Stopped, Some("tail")));
-    watches.map(|watch| watch.finish());
+    watches.into_iter().for_each(|watch| watch.finish());
 }
 
 #[test]

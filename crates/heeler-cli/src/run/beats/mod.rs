@@ -48,7 +48,9 @@ impl Source {
                 let pattern = Regex::new(pattern).context("the pattern is not valid")?;
                 Self::Output(Some(pattern))
             }
-            ("http" | "https", Some(rest)) if rest.starts_with("//") => Self::Probe(Probe::http(text)?),
+            ("http" | "https", Some(rest)) if rest.starts_with("//") => {
+                Self::Probe(Probe::http(text)?)
+            }
             ("http", Some(url)) => Self::Probe(Probe::http(url)?),
             ("exec", Some(script)) => {
                 ensure!(!script.trim().is_empty(), "the probe's command is empty");
@@ -129,7 +131,9 @@ pub fn beat(_: BeatArgs) -> anyhow::Result<ExitCode> {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock && Instant::now() < give_up => {
                 thread::sleep(Duration::from_millis(5));
             }
-            sent => return sent.map(|()| ExitCode::SUCCESS).context("cannot send to NOTIFY_SOCKET"),
+            sent => {
+                return sent.map(|()| ExitCode::SUCCESS).context("cannot send to NOTIFY_SOCKET");
+            }
         }
     }
 }

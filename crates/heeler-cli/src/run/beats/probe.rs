@@ -33,7 +33,8 @@ impl Probe {
         // As in Kubernetes: a service's certificate seldom names the address that a probe uses.
         let tls = TlsConfig::builder().disable_verification(true);
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-        let tls = tls.unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let tls = tls
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         let settings = settings.tls_config(tls.build());
         Ok(Self::Http { url, agent: settings.max_idle_connections(0).build().into() })
     }
@@ -56,7 +57,9 @@ impl Probe {
                     let (asking, answered) = mpsc::channel::<()>();
                     let _ = thread::Builder::new().spawn_scoped(scope, || {
                         let answer = self.ask(grace, &environment);
-                        pulse.set_remark(answer.as_ref().err().map(|why| format!("last probe: {why}")));
+                        pulse.set_remark(
+                            answer.as_ref().err().map(|why| format!("last probe: {why}")),
+                        );
                         if answer.is_ok() {
                             pulse.beat();
                         }

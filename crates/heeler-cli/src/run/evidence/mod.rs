@@ -85,7 +85,9 @@ impl Witness {
             let (title, dump) = match runtime {
                 _ if Instant::now() >= deadline => break,
                 Runtime::Jvm => ("Java thread dump", jvm::dump(process, &self.output, deadline)),
-                Runtime::Python => ("Python stacks", python::dump(process, &self.environment, deadline)),
+                Runtime::Python => {
+                    ("Python stacks", python::dump(process, &self.environment, deadline))
+                }
             };
             let text = dump.map_or_else(
                 |error| format!("not available: {error:#}"),

@@ -9,7 +9,11 @@ use super::Dump;
 use crate::run::guard::{Environment, Guard};
 use crate::run::process::Process;
 
-pub fn dump(python: &Process, environment: &Environment, deadline: Instant) -> anyhow::Result<Dump> {
+pub fn dump(
+    python: &Process,
+    environment: &Environment,
+    deadline: Instant,
+) -> anyhow::Result<Dump> {
     // Without `--nonblocking` it would stop the process, and so interrupt its system calls.
     let words = ["py-spy", "dump", "--nonblocking", "--full-filenames", "--pid"];
     let pid = python.pid().to_string();

@@ -45,12 +45,18 @@ pub enum Order {
 /// From the guard.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
-    Started { pid: u32 },
-    CannotStart { errno: i32 },
+    Started {
+        pid: u32,
+    },
+    CannotStart {
+        errno: i32,
+    },
     /// The deadline came, and the tree is being stopped.
     Expired,
     /// The job's first process ended, with this status from `wait`.
-    Exited { status: i32 },
+    Exited {
+        status: i32,
+    },
     /// These processes have outlived SIGKILL for some time. The guard keeps trying.
     Survivors(Vec<String>),
     /// No process of the tree is left. The last report.

@@ -41,7 +41,10 @@ pub enum Interest {
     Nothing,
     /// Its tail. A terminal is still handed over as it is, since someone is looking at it.
     Tail,
-    Beats { pattern: Option<Regex>, on_pty: bool },
+    Beats {
+        pattern: Option<Regex>,
+        on_pty: bool,
+    },
 }
 
 /// One for all the runs of a job, so that a reader that is stuck holds up at most two threads.
@@ -68,7 +71,12 @@ struct Seen {
 
 impl Output {
     pub fn start(interest: &Interest, postbox: &Postbox) -> anyhow::Result<Self> {
-        let seen = Arc::new(Mutex::new(Seen { tail: Tail::new(TAIL_BYTES), diverted: None, run: 0, pulse: Pulse::default() }));
+        let seen = Arc::new(Mutex::new(Seen {
+            tail: Tail::new(TAIL_BYTES),
+            diverted: None,
+            run: 0,
+            pulse: Pulse::default(),
+        }));
         let has_pty = matches!(interest, Interest::Beats { on_pty: true, .. });
         // Two relays into one file could change the order of the job's lines.
         let is_merged = matches!(interest, Interest::Tail) && is_one_log();
@@ -106,7 +114,8 @@ impl Output {
         if self.has_pty {
             PAGER_VARIABLES.iter().for_each(|name| environment.set(name, "cat"));
         }
-        let [out, err] = self.streams.each_ref().map(|stream| Some(stream.as_ref()?.job_end.as_fd()));
+        let [out, err] =
+            self.streams.each_ref().map(|stream| Some(stream.as_ref()?.job_end.as_fd()));
         [out.unwrap_or(stdout()), if self.is_merged { out } else { err }.unwrap_or(stderr())]
     }
 

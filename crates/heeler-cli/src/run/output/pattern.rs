@@ -114,7 +114,10 @@ mod tests {
     #[test]
     fn anchors_hold_however_the_stream_is_cut() {
         assert_eq!(beats("^done", &["not ", "done\n", "do", "ne"]), [false, false, false, true]);
-        assert_eq!(beats("^done$", &["done", " badly\n", "done", "\r\n"]), [false, false, false, true]);
+        assert_eq!(
+            beats("^done$", &["done", " badly\n", "done", "\r\n"]),
+            [false, false, false, true]
+        );
         assert_eq!(beats("^done", &["a\ndone\nb\nnot ", "done\n"]), [true, false]);
     }
 

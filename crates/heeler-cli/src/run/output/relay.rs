@@ -86,7 +86,8 @@ impl Relay {
                     tell(News::CaughtUp);
                 }
                 Err(Errno::AGAIN) => {
-                    let mut sources = [source, &self.waker].map(|fd| PollFd::new(fd, PollFlags::IN));
+                    let mut sources =
+                        [source, &self.waker].map(|fd| PollFd::new(fd, PollFlags::IN));
                     let _ = poll(&mut sources, None);
                     if !sources[1].revents().is_empty() {
                         let _ = read(&self.waker, &mut [0; 8]);

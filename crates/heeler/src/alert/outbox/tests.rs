@@ -363,7 +363,7 @@ fn any_history_is_told_in_order_and_within_the_rate() {
         }
         open.into_values().for_each(|(name, incident)| world.hear(Recovered, &name, incident));
         world.pass(HOUR);
-        assert_eq!(replay(&world.delivered), [], "seed {seed}");
+        assert!(replay(&world.delivered).is_empty(), "seed {seed}");
         let told = world.delivered.iter().flat_map(|m| &m.alert.names).map(|name| name.to_string());
         assert_eq!(told.collect::<HashSet<_>>(), troubled, "seed {seed}");
         assert!(world.attempts.windows(21).all(|run| run[20] - run[0] >= MINUTE), "seed {seed}");

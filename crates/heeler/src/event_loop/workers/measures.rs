@@ -1,7 +1,7 @@
 //! A worker's histograms. Each has one writer: the worker, the scanner or the attendant.
 
-use std::sync::{Arc, Weak};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use heeler_inspect::Sample;

@@ -152,7 +152,8 @@ impl<'a> TokioOptions<'a> {
         let mut workers = Vec::new();
         for index in 0..crew.seats.len() {
             let name = format!("{prefix}worker_{index}");
-            let measures = dog.records_loop_stats().then(|| measures::start(dog, &name, group, form));
+            let measures =
+                dog.records_loop_stats().then(|| measures::start(dog, &name, group, form));
             let worker = Arc::new(Worker::new(crew.clone(), index, measures));
             watch.watches.push(dog.watch_builder(name).group(group).subject(worker.clone())?);
             workers.push(worker);

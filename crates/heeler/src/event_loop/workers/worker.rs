@@ -153,9 +153,9 @@ impl Worker {
                 let summary = format!("{}; {EITHER}", diagnosis.summary());
                 diagnosis.with_summary(summary)
             }
-            Cause::Blocked if !self.is_in_one_wait(thread, was_expected) => {
-                diagnosis.with_cause(Cause::Unknown).with_summary(format!("running between waits; {EITHER}"))
-            }
+            Cause::Blocked if !self.is_in_one_wait(thread, was_expected) => diagnosis
+                .with_cause(Cause::Unknown)
+                .with_summary(format!("running between waits; {EITHER}")),
             _ => diagnosis,
         }
     }

@@ -93,7 +93,14 @@ impl Scan {
         let lane = found.unwrap_or_else(|| {
             let (group, next_pass) = (slot.group.clone(), now + interval);
             let place = self.lanes.partition_point(|lane| lane.interval <= interval);
-            let lane = Lane { group, interval, entries: Vec::new(), next_pass, cursor: None, has_retired: false };
+            let lane = Lane {
+                group,
+                interval,
+                entries: Vec::new(),
+                next_pass,
+                cursor: None,
+                has_retired: false,
+            };
             self.lanes.insert(place, lane);
             place
         });
@@ -210,7 +217,12 @@ fn find<'a>(lanes: &'a mut [Lane], slot: &Arc<Slot>) -> Option<(&'a mut Entry, N
 }
 
 /// Takes a pass one chunk further, and at its end drops the watches that have ended.
-fn advance(lane: &mut Lane, readings: &mut Vec<Reading>, books: &mut Books, clock: &mut impl FnMut() -> Nanos) {
+fn advance(
+    lane: &mut Lane,
+    readings: &mut Vec<Reading>,
+    books: &mut Books,
+    clock: &mut impl FnMut() -> Nanos,
+) {
     let Some(start) = lane.cursor else { return };
     let end = (start + CHUNK).min(lane.entries.len());
     let chunk = &mut lane.entries[start..end];
