@@ -223,7 +223,7 @@ impl Slot {
         match pulse {
             Pulse::Silent => {}
             Pulse::Beat | Pulse::Idle => self.beat(NOWHERE),
-            Pulse::Gone => drop(self.end(End::Finished)),
+            Pulse::Gone => _ = self.end(End::Finished),
         }
         pulse
     }

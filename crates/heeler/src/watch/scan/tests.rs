@@ -219,8 +219,8 @@ fn the_multikill_base_shrinks_as_watches_end() {
     let watches = sim.add_many(10);
     sim.run_beating(2000, &watches[2..]);
     assert_eq!(sim.victims(), []);
-    watches[4..7].iter().for_each(|watch| drop(watch.end(End::Finished)));
-    watches[7..].iter().for_each(|watch| drop(watch.end(End::Panicked)));
+    watches[4..7].iter().for_each(|watch| _ = watch.end(End::Finished));
+    watches[7..].iter().for_each(|watch| _ = watch.end(End::Panicked));
     sim.run_beating(2100, &watches[2..4]);
     assert_eq!(sim.victims(), named(Multikill, "AB"));
 }
@@ -330,7 +330,7 @@ fn watches_that_come_and_go_leave_no_ghost_and_a_bounded_trace() {
             sim.run_beating(sim.now / MS + 20, &live);
         }
     }
-    live.drain(..).for_each(|watch| drop(watch.end(End::Finished)));
+    live.drain(..).for_each(|watch| _ = watch.end(End::Finished));
     sim.run_to(HOUR);
     assert!(sim.kinds().iter().all(|&kind| kind == Died));
     assert_eq!((sim.counts(), sim.scan.is_empty()), ((0, 0), true));
