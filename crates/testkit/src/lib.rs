@@ -37,6 +37,12 @@ pub fn free_port() -> u16 {
     listener.local_addr().unwrap().port()
 }
 
+/// How many seeded rounds to run: `quick`, unless `HEELER_FUZZ_ROUNDS` asks for a long run.
+pub fn rounds(quick: u64) -> u64 {
+    let asked = std::env::var("HEELER_FUZZ_ROUNDS");
+    asked.map_or(quick, |rounds| rounds.parse().expect("HEELER_FUZZ_ROUNDS must be a number"))
+}
+
 /// Shorthand for the durations that fill tests.
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)

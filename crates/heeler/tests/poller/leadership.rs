@@ -113,7 +113,6 @@ fn a_stop_hands_over_and_a_standby_stops_without_working() {
 fn a_standby_that_saw_the_server_restart_waits_one_lease() {
     let mut server = Server::start();
     server.query::<()>(&["HSET", "orders", "another-host", "1"]);
-    server.query::<()>(&["PEXPIRE", "orders", "600000"]);
     let standby = Member::start(&server.url(), hang_for_ever);
     standby.instance.wait(Standby);
     let restarted = Instant::now();

@@ -332,7 +332,7 @@ fn memory_is_bounded_when_nothing_ever_recovers() {
 
 #[test]
 fn any_history_is_told_in_order_and_within_the_rate() {
-    for seed in 0..100 {
+    for seed in 0..testkit::rounds(100) {
         let mut random = fastrand::Rng::with_seed(seed);
         fastrand::seed(seed);
         let mut world = World::of("wecom", "retry=1d");

@@ -339,7 +339,7 @@ fn watches_that_come_and_go_leave_no_ghost_and_a_bounded_trace() {
 
 #[test]
 fn no_stall_is_early_missed_or_more_than_a_twentieth_late() {
-    for seed in 0..40 {
+    for seed in 0..testkit::rounds(40) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut sim = Sim::new(lax());
         let limits: Vec<_> = (0..8).map(|_| random.u64(20..2000)).collect();
