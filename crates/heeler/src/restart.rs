@@ -111,6 +111,23 @@ mod tests {
     }
 
     #[test]
+    fn seeded_restarts_are_allowed_exactly_while_the_window_has_room() {
+        for seed in 0..testkit::rounds(100) {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (restarts, window) = (random.u32(..6), Duration::from_secs(random.u64(1..60)));
+            let mut budget = Budget::new(restarts, window);
+            let (mut now, mut spent) = (Instant::now(), Vec::new());
+            for _ in 0..200 {
+                now += Duration::from_secs(random.u64(..15));
+                let recent = spent.iter().filter(|&&then| now - then < window).count();
+                let allowed = budget.try_spend(now);
+                assert_eq!(allowed, recent < restarts as usize, "seed {seed}");
+                spent.extend(allowed.then_some(now));
+            }
+        }
+    }
+
+    #[test]
     fn a_bad_budget_says_what_to_write() {
         for text in ["5", "x/1m", "-1/1m"] {
             assert!(text.parse::<Budget>().unwrap_err().to_string().ends_with("as in 5/10m"));

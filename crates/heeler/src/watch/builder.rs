@@ -8,9 +8,10 @@ use super::diagnose::Diagnoser;
 use super::dispatch::{self, Crew};
 use super::group::Group;
 use super::hub::{Audience, Callback, CallbackFn};
+use super::inbox::Inbox;
 use super::kill::Trigger;
 use super::log::Reporter;
-use super::scanner::{Inbox, Scanner};
+use super::scanner::Scanner;
 use super::watchdog::Shared;
 use super::{DEFAULT_GROUP, Hub, Log, Policy, Watchdog, worker};
 use crate::text::check_duration;
@@ -83,7 +84,7 @@ impl Builder {
         let flush_timeout = self.flush_timeout.unwrap_or(Duration::from_secs(2));
         check_duration("flush_timeout", flush_timeout)?;
 
-        let (inbox, messages) = Inbox::new();
+        let (inbox, reader) = Inbox::new();
         let plain = Policy::default();
         let policies = self.config.policies().chain([(DEFAULT_GROUP, &plain)]);
         let groups: Vec<_> = policies
@@ -109,7 +110,7 @@ impl Builder {
         let trigger = Trigger::spawn(Arc::downgrade(&crew), flush_timeout)?;
         let (dispatcher, notices) = mpsc::sync_channel(512);
         worker::spawn("dispatch", move || dispatch::run(&notices, &crew))?;
-        let scanner = Scanner::new((inbox, messages), dispatcher, trigger, hub.counters.clone());
+        let scanner = Scanner::new(reader, dispatcher, trigger, hub.counters.clone());
         worker::spawn("scan", move || scanner.run())?;
 
         for warning in self.config.warnings() {

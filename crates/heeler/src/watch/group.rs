@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::clock::{Nanos, nanos};
+use super::inbox::Inbox;
 use super::ladder::OFF;
-use super::scanner::Inbox;
 use super::{ActionKind, Policy};
 use crate::EventKind;
 use crate::stats::GroupStats;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::clock::{Nanos, nanos};
-use super::scanner::Message;
+use super::inbox::Message;
 use super::slot::{End, IDLE, NO_ALLOWANCE, Place, Slot};
 use crate::stats::WatchState;
 

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
+use super::inbox::{Inbox, Message};
 use super::lock;
 use super::scan::Notice;
-use super::scanner::{Inbox, Message};
 use super::worker::Worker;
 use crate::stats::{Recorder, ScannerStats, Snapshot, Source};
 use crate::{Event, Result};

@@ -17,13 +17,17 @@ mod evidence;
 mod group;
 mod handle;
 mod hub;
+mod inbox;
 mod kill;
 mod ladder;
 mod log;
 mod policy;
+#[cfg(all(test, heeler_loom))]
+mod races;
 mod scan;
 mod scanner;
 mod slot;
+mod sync;
 mod watch_builder;
 mod watchdog;
 mod worker;

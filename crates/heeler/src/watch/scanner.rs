@@ -1,75 +1,21 @@
 //! The thread that drives the scan. It runs no application code and waits on no lock.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender, TrySendError};
-use std::sync::{Arc, OnceLock};
-use std::thread::{self, Thread};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{SyncSender, TrySendError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::clock::{Clock, Nanos, nanos};
 use super::hub::Counters;
+use super::inbox::{BATCH, Message, Reader};
 use super::kill::Trigger;
 use super::ladder::OFF;
 use super::scan::{Notice, Scan};
-use super::slot::Slot;
 use crate::stats::Health;
 
-/// The scanner is woken at each multiple of this many unread messages, which bounds the inbox.
-const BATCH: usize = 1024;
 const RETRY_DISPATCH: Nanos = nanos(Duration::from_millis(1));
 const MAX_TROUBLED: usize = 100;
-
-pub(super) enum Message {
-    Add(Arc<Slot>),
-    /// The watch has ended in a way that someone should hear of now.
-    Look(Arc<Slot>),
-    Condemn(Arc<Slot>),
-    Forward(Box<Notice>),
-    List(SyncSender<(Nanos, Vec<Arc<Slot>>)>),
-    Health(SyncSender<Health>),
-    /// The last handle is gone, so the scanner ends with its last watch.
-    Close,
-}
-
-/// The way to the scanner.
-pub(super) struct Inbox {
-    messages: Sender<Message>,
-    unread: AtomicUsize,
-    /// The longest that the scanner sleeps. A watch that can wait this long need not wake it.
-    horizon: AtomicU64,
-    scanner: OnceLock<Thread>,
-}
-
-impl Inbox {
-    pub fn new() -> (Arc<Self>, Receiver<Message>) {
-        let (messages, receiver) = mpsc::channel();
-        let (unread, horizon) = (AtomicUsize::new(0), AtomicU64::new(OFF));
-        (Arc::new(Self { messages, unread, horizon, scanner: OnceLock::new() }), receiver)
-    }
-
-    pub fn unread(&self) -> usize {
-        self.unread.load(Relaxed)
-    }
-
-    pub fn send(&self, message: Message) {
-        let can_wait = match &message {
-            Message::Add(slot) => slot.scan_interval(),
-            _ => 0,
-        };
-        let unread = self.unread.fetch_add(1, Relaxed) + 1;
-        // The scanner is gone only when there is nobody left to hear.
-        let _ = self.messages.send(message);
-        // Pairs with the fence in `Scanner::sleep`: either it sees the message, or this sees how
-        // long it is going to sleep.
-        fence(SeqCst);
-        if (can_wait < self.horizon.load(Relaxed) || unread.is_multiple_of(BATCH))
-            && let Some(scanner) = self.scanner.get()
-        {
-            scanner.unpark();
-        }
-    }
-}
 
 struct Time {
     origin: Instant,
@@ -89,8 +35,7 @@ impl Time {
 pub(super) struct Scanner {
     scan: Scan,
     time: Time,
-    inbox: Arc<Inbox>,
-    messages: Receiver<Message>,
+    inbox: Reader,
     dispatcher: SyncSender<Notice>,
     trigger: Trigger,
     counters: Arc<Counters>,
@@ -99,31 +44,21 @@ pub(super) struct Scanner {
 
 impl Scanner {
     pub fn new(
-        (inbox, messages): (Arc<Inbox>, Receiver<Message>),
+        inbox: Reader,
         dispatcher: SyncSender<Notice>,
         trigger: Trigger,
         counters: Arc<Counters>,
     ) -> Self {
         let time = Time { origin: Instant::now(), clock: Clock::default() };
-        Self {
-            scan: Scan::new(),
-            time,
-            inbox,
-            messages,
-            dispatcher,
-            trigger,
-            counters,
-            closed: false,
-        }
+        Self { scan: Scan::new(), time, inbox, dispatcher, trigger, counters, closed: false }
     }
 
     pub fn run(mut self) {
-        let _ = self.inbox.scanner.set(thread::current());
+        self.inbox.attach();
         self.time.after_sleep(OFF);
         loop {
             for _ in 0..BATCH {
-                let Ok(message) = self.messages.try_recv() else { break };
-                self.inbox.unread.fetch_sub(1, Relaxed);
+                let Some(message) = self.inbox.next() else { break };
                 self.handle(message);
             }
             self.scan.handle_timeout(&mut || self.time.now());
@@ -131,7 +66,7 @@ impl Scanner {
                 self.trigger.pull(&mut self.scan.outbox().victims);
             }
             let delivered = self.hand_over();
-            if self.closed && delivered && self.scan.is_empty() && self.inbox.unread() == 0 {
+            if self.closed && delivered && self.scan.is_empty() && self.inbox.is_empty() {
                 return;
             }
             self.sleep(if delivered { OFF } else { RETRY_DISPATCH });
@@ -182,9 +117,7 @@ impl Scanner {
         let now = self.time.now();
         let planned = self.scan.poll_timeout().map_or(OFF, |due| due.saturating_sub(now));
         let planned = planned.min(at_most);
-        self.inbox.horizon.store(self.scan.shortest_interval(), Relaxed);
-        fence(SeqCst);
-        if planned == 0 || self.inbox.unread() > 0 {
+        if planned == 0 || !self.inbox.may_sleep(self.scan.shortest_interval()) {
             return;
         }
         let started = Instant::now();

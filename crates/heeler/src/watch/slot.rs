@@ -10,7 +10,6 @@
 use std::panic::Location;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
@@ -20,6 +19,7 @@ use super::clock::{Nanos, nanos};
 use super::diagnose::Exam;
 use super::group::Group;
 use super::ladder::Limits;
+use super::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 use crate::Event;
 use crate::stats::{WatchState, WatchStats};
 

@@ -4,8 +4,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::group::Group;
+use super::inbox::Message;
 use super::scan::Notice;
-use super::scanner::Message;
 use super::{Builder, Deadline, Hub, OnTask, TaskWatch, Watch, WatchBuilder};
 use crate::stats::{Health, Snapshot, Source, WatchState};
 use crate::{Error, Event, Result};

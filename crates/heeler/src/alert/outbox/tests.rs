@@ -331,7 +331,7 @@ fn memory_is_bounded_when_nothing_ever_recovers() {
 }
 
 #[test]
-fn any_history_is_told_in_order_and_within_the_rate() {
+fn seeded_histories_are_told_in_order_and_within_the_rate() {
     for seed in 0..testkit::rounds(100) {
         let mut random = fastrand::Rng::with_seed(seed);
         fastrand::seed(seed);

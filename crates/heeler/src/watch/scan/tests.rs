@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::{Notice, Scan};
 use crate::EventKind::{self, *};
-use crate::watch::clock::{Nanos, nanos};
+use crate::watch::clock::{Clock, Nanos, nanos};
 use crate::watch::group::Group;
-use crate::watch::scanner::Inbox;
+use crate::watch::inbox::Inbox;
 use crate::watch::slot::{End, Grace, IDLE, NO_ALLOWANCE, Slot, Target};
 use crate::{Action, Policy};
 
@@ -338,7 +338,7 @@ fn watches_that_come_and_go_leave_no_ghost_and_a_bounded_trace() {
 }
 
 #[test]
-fn no_stall_is_early_missed_or_more_than_a_twentieth_late() {
+fn seeded_stalls_are_never_early_missed_or_more_than_a_twentieth_late() {
     for seed in 0..testkit::rounds(40) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut sim = Sim::new(lax());
@@ -369,5 +369,38 @@ fn no_stall_is_early_missed_or_more_than_a_twentieth_late() {
             beat(&watches[index]);
             (beaten[index], due[index]) = (now, now + random.u64(limit / 2..limit * 3 / 2));
         }
+    }
+}
+
+#[test]
+fn seeded_freezes_kill_only_the_watch_that_hangs_and_only_in_its_own_time() {
+    for seed in 0..testkit::rounds(100) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let limit = random.u64(200..5000);
+        let mut sim = Sim::new(lax().miss(ms(limit)).kill(ms(limit)));
+        let watches = sim.add_many(2);
+        // `ran` leaves out the freezes, and so is the time by which the watches are judged.
+        let (mut clock, mut real, mut ran, mut beaten) = (Clock::default(), 0, 0, 0);
+        let (limit, hangs_at) = (limit * MS, random.u64(..20 * limit) * MS);
+        let mut last_beat = 0;
+        while sim.victims().is_empty() {
+            let planned = sim.scan.poll_timeout().unwrap().saturating_sub(sim.now);
+            let frozen = if random.u8(..10) == 0 { random.u64(20..60_000) * MS } else { 0 };
+            (ran, real) = (ran + planned, real + planned + frozen);
+            if ran - beaten >= limit * 9 / 10 {
+                beaten = ran;
+                beat(&watches[0]);
+                if ran < hangs_at {
+                    last_beat = ran;
+                    beat(&watches[1]);
+                }
+            }
+            sim.now = clock.handle_reading(real, planned);
+            sim.scan.handle_timeout(&mut || sim.now);
+            assert!(ran - last_beat < 2 * limit, "seed {seed}: missed");
+        }
+        assert_eq!(sim.victims(), named(Kill, "B"), "seed {seed}");
+        assert!(ran - last_beat > limit, "seed {seed}: early");
+        assert_eq!(watches[0].misses.load(Relaxed), 0, "seed {seed}");
     }
 }
