@@ -49,11 +49,11 @@ fn leaving_a_long_scope_never_holds_its_silence_against_the_short_limit() {
             let (slot, mut scan) = (slot(), Scan::new());
             slot.allow(allowance, None);
             scan.add(slot.clone(), 0);
-            scan.look_at(&slot, &mut || 0);
+            scan.handle_timeout(&mut || LIMIT);
             let owner = as_owner(&slot, |slot| slot.allow(NO_ALLOWANCE, None));
-            scan.look_at(&slot, &mut || 50 * LIMIT);
+            scan.handle_timeout(&mut || 50 * LIMIT);
             owner.join().unwrap();
-            scan.look_at(&slot, &mut || 50 * LIMIT);
+            scan.handle_timeout(&mut || 50 * LIMIT + LIMIT / 10);
             assert!(scan.outbox().victims.is_empty() && scan.outbox().notices.is_empty());
         });
     }
