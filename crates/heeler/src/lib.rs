@@ -1,4 +1,43 @@
-//! A watchdog for loops that fail silently.
+//! A watchdog for loops that fail silently. It notices when work stops making progress, says where
+//! and why it is stuck, tells someone, and hands the work's lock to a standby.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use heeler::Watchdog;
+//! # fn running() -> bool { false }
+//! # fn poll_once() -> std::io::Result<()> { Ok(()) }
+//!
+//! let dog = Watchdog::start()?;
+//! let watch = dog.watch("orders", Duration::from_secs(60))?;
+//! while running() {
+//!     poll_once()?;
+//!     watch.beat();
+//! }
+//! watch.finish();
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! If a minute passes without a beat, stderr gets the cause and the stuck thread's stack. Nothing
+//! is killed unless a [`Policy`] asks for it.
+//!
+//! Start at [`Watchdog`]. [`poller`] runs and retries such a loop for you, and [`event_loop`]
+//! watches loops that wait in a poll.
+//!
+//! # Features
+//!
+//! None is on by default, so the plain library brings no async runtime, HTTP or TLS.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `tokio` | Watching Tokio's workers and single futures; async pollers |
+//! | `lock` | The module `lock`: a Redis lock that shares keys with Redisson |
+//! | `alerts` | The module `alert`: webhooks, mail, pagers and chat |
+//! | `export` | The module `export`: Prometheus, statsd, probes and a status page |
+//! | `metrics` | Statistics through the `metrics` crate |
+//! | `config` | Reading a [`Config`] from YAML or JSON |
+//! | `tracing` | Reports as `tracing` events |
+//! | `serde` | `Serialize` for an [`Event`] |
+//! | `full` | All of them |
 
 #[cfg(feature = "alerts")]
 pub mod alert;
@@ -18,6 +57,8 @@ mod error;
 mod event;
 mod secret;
 mod text;
+// The optional features plug into it, so a build with fewer leaves some of its hooks unused.
+#[cfg_attr(not(feature = "full"), allow(dead_code, unused_imports))]
 mod watch;
 
 pub use config::Config;

@@ -1,0 +1,19 @@
+//! Compiles the Rust examples in the README and `docs/`, as a crate that depends on heeler would.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+    alerts: "docs/alerts.md",
+    locks: "docs/locks.md",
+    monitoring: "docs/monitoring.md",
+    policies: "docs/policies.md",
+    pollers: "docs/pollers.md",
+    watches: "docs/watches.md",
+}
