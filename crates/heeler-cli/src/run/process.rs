@@ -10,6 +10,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
+use std::process::Child;
 
 use anyhow::{Context, ensure};
 use rustix::fs::{Mode, OFlags};
@@ -46,7 +47,7 @@ impl Stat {
 }
 
 impl Process {
-    pub fn open(pid: u32) -> io::Result<Self> {
+    fn open(pid: u32) -> io::Result<Self> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let directory = rustix::fs::open(format!("/proc/{pid}"), flags, Mode::empty())?;
         Ok(Self { pid, directory })
@@ -61,6 +62,12 @@ impl Process {
             "/proc belongs to another PID namespace; mount one for this namespace"
         );
         Ok(Self::open(pid)?)
+    }
+
+    /// A child of ours. Another thread may have reaped it, so its number alone proves nothing.
+    pub fn of_child(child: &Child) -> Option<Self> {
+        let is_ours = |stat: Stat| stat.parent == std::process::id();
+        Self::open(child.id()).ok().filter(|process| process.stat().is_some_and(is_ours))
     }
 
     pub fn pid(&self) -> u32 {
@@ -154,7 +161,7 @@ mod tests {
         let start = |script| Command::new("sh").args(["-c", script]).stdin(Stdio::piped()).spawn();
         let mut parent = start("cat; true").unwrap();
         let mut sibling = start("exec cat").unwrap();
-        let handle = Process::open(parent.id()).unwrap();
+        let handle = Process::of_child(&parent).unwrap();
 
         let tree = testkit::wait_for("the child", || {
             Some(handle.descendants(usize::MAX)).filter(|tree| !tree.is_empty())

@@ -145,7 +145,8 @@ impl Supervisor {
 
 fn has_children() -> bool {
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    waitid(WaitId::All, peek).err() != Some(Errno::CHILD)
+    let of_any_kind = WaitIdOptions::from_bits_retain(libc::__WALL as _);
+    waitid(WaitId::All, peek | of_any_kind).err() != Some(Errno::CHILD)
 }
 
 /// Which failures the next run has to close itself.

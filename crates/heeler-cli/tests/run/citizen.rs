@@ -93,7 +93,8 @@ fn as_pid_1_it_reaps_strangers_and_obeys_sigterm() {
     let entry = r#"(until [ -e started ]; do sleep 0.02; done; sh -c 'echo $$ > stranger' &) &
         exec $HEELER run -- sh -c "$0""#;
     let job = "touch started; until [ -s stranger ]; do sleep 0.02; done
-        while [ -e /proc/$(cat stranger) ]; do sleep 0.02; done; kill -TERM 1; sleep 300";
+        while [ -e /proc/$(cat stranger) ]; do sleep 0.02; done
+        [ $(cut -d ' ' -f 4 /proc/$PPID/stat) = 1 ] && kill -TERM 1 && sleep 300";
     let lab = Lab::new();
     assert_eq!(status(&mut Process::spawn(&mut lab.as_pid_1(&["sh", "-c", entry, job]))), 143);
 }

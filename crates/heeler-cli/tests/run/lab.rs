@@ -43,9 +43,10 @@ impl Lab {
     }
 
     /// A program that starts in the lab, apart from any terminal or manager that the tests have.
+    /// It dies with the calling thread, so that not even a test that is killed leaves it behind.
     pub fn program(&self, words: &[&str]) -> Command {
-        let mut command = Command::new("setsid");
-        command.args(["env", "--default-signal"]).args(words);
+        let mut command = Command::new("setpriv");
+        command.args(["--pdeathsig=KILL", "setsid", "env", "--default-signal"]).args(words);
         command.current_dir(&self.0).stdin(Stdio::null());
         command.env("TMPDIR", self.0.path()).env("HEELER", HEELER);
         for name in ["NOTIFY_SOCKET", "KUBERNETES_SERVICE_HOST", "PYTHONUNBUFFERED"] {

@@ -69,8 +69,8 @@ impl Guard {
             };
         }
         // The signal thread reaps it.
-        let pid = command.spawn().context("cannot start a guard process")?.id();
-        let process = Process::open(pid).context("the guard process died")?;
+        let child = command.spawn().context("cannot start a guard process")?;
+        let process = Process::of_child(&child).context("the guard process died")?;
         Ok(Self { socket, process })
     }
 
