@@ -61,6 +61,8 @@ impl Subject for Witness {
 
     fn annotate(&self, event: &mut Event) {
         event.output = lock(&self.output).take().map(Arc::from);
+        // It would be where the beat was passed on, not where the work made it.
+        event.last_beat = None;
     }
 
     fn patience(&self) -> Duration {
