@@ -15,16 +15,15 @@ pub(super) struct ThreadCell {
 }
 
 impl ThreadCell {
-    /// Records the calling thread, and returns any other that it displaces.
+    /// Records the calling thread.
     #[inline]
-    pub fn claim(&self) -> Option<ThreadId> {
+    pub fn claim(&self) {
         let current = current_thread();
-        if self.holds(current) {
-            return None;
+        if !self.holds(current) {
+            let mut thread = lock(&self.thread);
+            self.number.store(current.get(), Relaxed);
+            *thread = Some(current);
         }
-        let mut thread = lock(&self.thread);
-        self.number.store(current.get(), Relaxed);
-        thread.replace(current)
     }
 
     #[inline]

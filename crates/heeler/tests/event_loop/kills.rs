@@ -19,6 +19,7 @@ in_both_forms!(
     a_saturated_current_thread_runtime_is_never_killed,
     a_saturated_successor_is_not_killed_for_the_sleep_of_its_predecessor,
     a_saturated_worker_survives_a_freeze,
+    a_worker_that_waits_for_a_full_blocking_pool_is_not_killed,
     a_runtime_that_nobody_drives_is_never_killed,
 );
 
@@ -125,6 +126,45 @@ fn a_saturated_worker_survives_a_freeze(form: Form) {
     thread::sleep(MISS * 4);
     child.signal(Signal::CONT);
     assert_survives(child);
+}
+
+fn a_worker_that_waits_for_a_full_blocking_pool_is_not_killed(form: Form) {
+    assert_survives(in_child(|| {
+        // The stacks must have been read before the limit, which is slow in a debug build.
+        let kennel = Kennel::with(Config::default().workers(policy().kill(MISS * 10)));
+        let (trap, mut builder) = (Trap::default(), multi_thread(1));
+        builder.max_blocking_threads(1);
+        let (runtime, _watch) = kennel.runtime(form, builder);
+        let filler = trap.clone();
+        runtime.spawn_blocking(move || filler.block_in_trap());
+        trap.thread();
+        let in_place = runtime.spawn(async { block_in_place(|| thread::sleep(MISS * 12)) });
+        runtime.block_on(in_place).unwrap();
+        trap.open();
+        let report = kennel.wait_for(EventKind::Stall, "worker_0").to_string();
+        assert!(report.contains("the blocking pool, which may be full"), "{report}");
+    }));
+}
+
+#[test]
+fn a_slow_shutdown_is_not_killed() {
+    struct SlowToDrop;
+
+    impl Drop for SlowToDrop {
+        fn drop(&mut self) {
+            thread::sleep(MISS / 5);
+        }
+    }
+
+    assert_survives(in_child(|| {
+        let kennel = Kennel::deadly();
+        let runtime = kennel.dog.build_tokio(&mut multi_thread(1)).unwrap();
+        for value in [(); 20].map(|()| SlowToDrop) {
+            runtime.spawn(async move { (std::future::pending::<()>().await, value) });
+        }
+        drop(runtime);
+        kennel.assert_quiet();
+    }));
 }
 
 fn a_runtime_that_nobody_drives_is_never_killed(form: Form) {

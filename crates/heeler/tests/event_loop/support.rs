@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use heeler::event_loop::TokioWatch;
 use heeler::stats::{Histogram, LoopMeasure};
-use heeler::{Config, Event, EventKind, Policy, ThreadId, Watchdog};
+use heeler::{Config, Event, EventKind, Log, Policy, ThreadId, Watchdog};
 use rustix::process::Signal;
-use testkit::child::Process;
+use testkit::child::{Process, role};
+use testkit::events::Collected;
 use testkit::{PATIENCE, ms, wait_for};
 use tokio::runtime::{Builder, Handle, Runtime};
 
@@ -21,7 +22,7 @@ pub fn policy() -> Policy {
 /// A watchdog that records histograms, and whose events are kept.
 pub struct Kennel {
     pub dog: Watchdog,
-    events: Arc<Mutex<Vec<Event>>>,
+    events: Collected<Event>,
 }
 
 impl Kennel {
@@ -35,17 +36,17 @@ impl Kennel {
     }
 
     pub fn with(config: Config) -> Self {
-        let events = Arc::new(Mutex::new(Vec::new()));
-        let kept = events.clone();
-        let keep = move |event: &Event| kept.lock().unwrap().push(event.clone());
-        Self { dog: Watchdog::builder().config(config).on_event(keep).start().unwrap(), events }
+        let (events, keep) = Collected::with_callback();
+        // A child's reports are what its parent reads.
+        let log = if role().is_some() { Log::Stderr } else { Log::Off };
+        let builder = Watchdog::builder().config(config).log(log).flush_timeout(PATIENCE / 2);
+        Self { dog: builder.on_event(keep).start().unwrap(), events }
     }
 
     /// Every event so far, but for pauses, which a loaded machine causes.
     pub fn events(&self) -> Vec<Event> {
         self.dog.flush(PATIENCE);
-        let events = self.events.lock().unwrap();
-        events.iter().filter(|event| event.kind() != EventKind::Paused).cloned().collect()
+        self.events.filter(|event| event.kind() != EventKind::Paused)
     }
 
     #[track_caller]

@@ -36,7 +36,8 @@ pub(super) fn spawn(crew: Arc<Crew>, workers: Vec<Arc<Worker>>) -> Result<()> {
 fn find_workers(crew: &Crew) {
     let seats = &crew.seats;
     if crew.is_current_thread {
-        return seats.call_roll(&crew.handle, 1, Duration::ZERO);
+        seats.call_roll(&crew.handle, 1, Duration::ZERO);
+        return;
     }
     // A worker that is making the watches has signed in, and cannot run a task just now.
     let available = seats.len() - usize::from(crew.watched_from_within);

@@ -126,7 +126,7 @@ impl<'a> TokioOptions<'a> {
         match self.start(runtime.handle(), Form::Built) {
             Ok((watch, workers)) => {
                 hooks.get_or_init(|| workers.iter().map(|worker| worker.hooks()).collect());
-                Ok(WatchedRuntime { runtime, watch, dog })
+                Ok(WatchedRuntime { watch, runtime, dog })
             }
             Err(error) => {
                 // Dropping it would panic if the caller is itself in a runtime.
@@ -214,8 +214,9 @@ impl fmt::Debug for TokioWatch {
 #[derive(Debug)]
 #[must_use = "dropping a runtime shuts it down"]
 pub struct WatchedRuntime {
-    runtime: Runtime,
+    /// Dropped first, as a shutdown may take long over its tasks' destructors.
     watch: TokioWatch,
+    runtime: Runtime,
     dog: Watchdog,
 }
 

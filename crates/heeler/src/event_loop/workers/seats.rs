@@ -2,20 +2,16 @@
 //!
 //! A sighting was true when it was made, and may not be now.
 
-use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use heeler_inspect::thread_cpu_time;
 use tokio::runtime::{Handle, Id, RuntimeFlavor, worker_index};
 
 use crate::ThreadId;
 use crate::event_loop::thread_cell::{ThreadCell, current_thread};
 use crate::watch::lock;
-
-const MAX_DISPLACED: usize = 512;
 
 /// Runtimes look alike from their stacks, so each needs to know the threads of the others.
 static RUNTIMES: Mutex<Vec<Weak<Seats>>> = Mutex::new(Vec::new());
@@ -24,8 +20,6 @@ static RUNTIMES: Mutex<Vec<Weak<Seats>>> = Mutex::new(Vec::new());
 pub(super) struct Seats {
     runtime: Id,
     threads: Box<[ThreadCell]>,
-    /// Threads that lost their seat, each with its CPU time at that moment.
-    displaced: Mutex<VecDeque<(ThreadId, Duration)>>,
     /// A multi-thread runtime drives itself.
     drivers: AtomicUsize,
     drives: AtomicU64,
@@ -43,7 +37,6 @@ impl Seats {
             let seats = Arc::new(Self {
                 runtime: handle.id(),
                 threads: workers.map(|_| ThreadCell::default()).collect(),
-                displaced: Mutex::default(),
                 drivers: AtomicUsize::new(has_own_threads.into()),
                 drives: AtomicU64::new(0),
                 last_roll_call: Mutex::default(),
@@ -73,14 +66,11 @@ impl Seats {
         threads.filter(|&thread| !self.seats(thread)).collect()
     }
 
-    /// Whether `thread` lost its seat and has not run since, so that it cannot have taken another.
-    pub fn has_retired(&self, thread: ThreadId) -> bool {
-        thread_cpu_time(thread).is_some_and(|cpu| lock(&self.displaced).contains(&(thread, cpu)))
-    }
-
     /// Seats the calling thread, which is running a task of this runtime.
-    pub fn sign_in(&self) -> Option<usize> {
-        worker_index().filter(|&index| index < self.len()).inspect(|&index| self.take(index))
+    pub fn sign_in(&self) {
+        if let Some(index) = worker_index().filter(|&index| index < self.len()) {
+            self.take(index);
+        }
     }
 
     #[inline]
@@ -94,23 +84,15 @@ impl Seats {
     fn move_to(&self, index: usize) {
         let current = current_thread();
         self.threads.iter().filter(|seat| seat.holds(current)).for_each(|seat| seat.evict(current));
-        if let Some(thread) = self.threads[index].claim()
-            && let Some(cpu) = thread_cpu_time(thread)
-        {
-            let mut displaced = lock(&self.displaced);
-            if displaced.len() == MAX_DISPLACED {
-                displaced.pop_front();
-            }
-            displaced.push_back((thread, cpu));
-        }
+        self.threads[index].claim();
     }
 
-    /// Asks `wanted` workers to sign in, and waits at most `hold` for them.
+    /// Asks `wanted` workers to sign in, waits at most `hold`, and says whether they did.
     ///
     /// A task cannot be sent to a chosen worker, and the first to wake would run them all. So
     /// each keeps its worker until the rest have answered or the time is up. Nothing is spawned
     /// while tasks of the last call are still queued.
-    pub fn call_roll(self: &Arc<Self>, handle: &Handle, wanted: usize, hold: Duration) {
+    pub fn call_roll(self: &Arc<Self>, handle: &Handle, wanted: usize, hold: Duration) -> bool {
         let call = Arc::new(RollCall {
             missing: Mutex::new(wanted),
             complete: Condvar::new(),
@@ -119,7 +101,7 @@ impl Seats {
         {
             let mut last = lock(&self.last_roll_call);
             if last.strong_count() > 0 {
-                return;
+                return false;
             }
             *last = Arc::downgrade(&call);
         }
@@ -127,12 +109,15 @@ impl Seats {
             let (seats, call) = (self.clone(), call.clone());
             handle.spawn(async move {
                 seats.sign_in();
-                *lock(&call.missing) -= 1;
-                call.complete.notify_all();
-                call.wait();
+                // Once the time is up nobody is kept, so one worker could answer twice.
+                if Instant::now() < call.deadline {
+                    *lock(&call.missing) -= 1;
+                    call.complete.notify_all();
+                    call.wait();
+                }
             });
         }
-        call.wait();
+        call.wait()
     }
 
     /// Whether a silent worker is certain to be in a poll, and not just left without a thread.
@@ -154,9 +139,10 @@ struct RollCall {
 }
 
 impl RollCall {
-    fn wait(&self) {
+    fn wait(&self) -> bool {
         let left = self.deadline.saturating_duration_since(Instant::now());
-        drop(self.complete.wait_timeout_while(lock(&self.missing), left, |missing| *missing > 0));
+        let waited = self.complete.wait_timeout_while(lock(&self.missing), left, |left| *left > 0);
+        waited.is_ok_and(|(missing, _)| *missing == 0)
     }
 }
 

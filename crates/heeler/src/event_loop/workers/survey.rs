@@ -41,9 +41,10 @@ impl Suspect {
 
 /// The suspects, with the thread last seen as this worker first if it is among them.
 pub(super) fn suspects(crew: &Crew, index: usize, inspector: &mut Inspector) -> Vec<Suspect> {
-    let Some(seated) = crew.seats.thread(index).filter(|_| crew.is_current_thread) else {
-        return if crew.is_current_thread { Vec::new() } else { in_pool(crew, index, inspector) };
-    };
+    if !crew.is_current_thread {
+        return in_pool(crew, index, inspector);
+    }
+    let Some(seated) = crew.seats.thread(index) else { return Vec::new() };
     if crew.seats.is_driven() {
         return vec![Suspect::certain(seated)];
     }
@@ -57,34 +58,22 @@ pub(super) fn suspects(crew: &Crew, index: usize, inspector: &mut Inspector) -> 
 /// Workers are threads of the blocking pool, and any of those can be handed a worker's role.
 fn in_pool(crew: &Crew, index: usize, inspector: &mut Inspector) -> Vec<Suspect> {
     let seats = &crew.seats;
-    let seated = seats.thread(index).map(Suspect::certain);
-    let pool = pool_threads(crew);
-    if pool.is_empty() {
-        // The platform does not list threads, so the last sighting is all there is.
-        return seated.into_iter().collect();
+    // Another worker may by now be on the thread where this one was last seen.
+    let all_answered = seats.call_roll(&crew.handle, seats.len() - 1, BRIEF_HOLD);
+    let (seated, pool) = (seats.thread(index), pool_threads(crew));
+    let (others, mut likely): (Vec<_>, Vec<_>) =
+        pool.iter().partition(|&&thread| seats.seats(thread) && Some(thread) != seated);
+    // The last sighting is all there is where the platform does not list threads.
+    if pool.is_empty() || (all_answered && likely.len() == 1 && likely.first() == seated.as_ref()) {
+        return seated.map(Suspect::certain).into_iter().collect();
     }
-    let is_spare = |&thread: &ThreadId| !seats.seats(thread) && !seats.has_retired(thread);
-    let mut look = |thread| Suspect::inspect(thread, crew, inspector);
-    let spares: Vec<_> = pool.iter().copied().filter(is_spare).map(&mut look).collect();
-    let everyone_is_seated =
-        (0..seats.len()).all(|index| seats.thread(index).is_some_and(|one| pool.contains(&one)));
-    if everyone_is_seated && spares.is_empty() {
-        return seated.into_iter().collect();
-    }
-
-    if spares.iter().any(|spare| spare.place != Place::Elsewhere) {
-        // Some may be other workers, whose sightings are out of date.
-        seats.call_roll(&crew.handle, seats.len() - 1, BRIEF_HOLD);
-    }
-    let seated = seats.thread(index).filter(|thread| pool.contains(thread)).map(&mut look);
-    let spares = spares.into_iter().filter(|spare| !seats.seats(spare.thread));
-    let likely: Vec<_> = seated.into_iter().chain(spares).filter(Suspect::may_be_working).collect();
-    if !likely.is_empty() {
-        return likely;
-    }
-    // The role has gone to a thread that was last seen as another worker.
-    let others = pool.into_iter().filter(|&thread| seats.seats(thread));
-    others.map(look).filter(Suspect::may_be_working).collect()
+    likely.sort_by_key(|&thread| Some(thread) != seated);
+    let mut working = |threads: Vec<ThreadId>| -> Vec<_> {
+        let looks = threads.into_iter().map(|thread| Suspect::inspect(thread, crew, inspector));
+        looks.filter(Suspect::may_be_working).collect()
+    };
+    let likely = working(likely);
+    if likely.is_empty() && !all_answered { working(others) } else { likely }
 }
 
 /// The threads that may belong to this runtime: those named like its workers.

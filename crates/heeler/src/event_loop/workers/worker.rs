@@ -58,6 +58,8 @@ pub(super) struct Worker {
     /// [`Turns::still`] in microseconds, for the diagnosis.
     still: AtomicU64,
     survey: Mutex<Survey>,
+    /// The silence in which the last survey found no thread at all, or 0.
+    vacant: AtomicU64,
     pub wants_survey: AtomicBool,
 }
 
@@ -71,6 +73,7 @@ impl Worker {
             silence: AtomicU64::new(1),
             still: AtomicU64::new(0),
             survey: Mutex::default(),
+            vacant: AtomicU64::new(0),
             wants_survey: AtomicBool::new(false),
         }
     }
@@ -85,6 +88,7 @@ impl Worker {
         let is_blind = suspects.iter().map(|one| one.place == Place::Hidden).min() == Some(true);
         let mut survey = Survey { silence, suspects: suspects.clone(), blind: 0 };
         let mut last = lock(&self.survey);
+        self.vacant.store(if suspects.is_empty() { silence } else { 0 }, Relaxed);
         survey.blind = if is_blind { last.blind.saturating_add(1) } else { 0 };
         let went_blind = survey.blind == BLIND_SURVEYS;
         std::mem::swap(&mut *last, &mut survey);
@@ -210,7 +214,12 @@ impl Subject for Worker {
 
     fn may_kill(&self, limit: Duration) -> bool {
         if self.crew.is_exact() {
-            return true;
+            // A worker that waits for a thread of a full blocking pool has not hung.
+            let is_vacant = self.vacant.load(Relaxed) == self.silence.load(Relaxed);
+            if is_vacant {
+                self.ask_for_survey();
+            }
+            return !is_vacant;
         }
         let turns = lock(&self.turns);
         let verdict = self.surveyed(|survey| {
@@ -238,7 +247,14 @@ impl Subject for Worker {
             _ if !exam.is_still_silent() => {
                 Diagnosis::new(Cause::Unknown, "unknown: it resumed before its thread was found")
             }
-            [] => Diagnosis::new(Cause::Unknown, "unknown: no thread was found running it"),
+            [] if self.crew.is_current_thread => {
+                Diagnosis::new(Cause::Unknown, "unknown: no thread was found running it")
+            }
+            [] => Diagnosis::new(
+                Cause::Starved,
+                "no thread is running it: after block_in_place it needs one from the blocking \
+                 pool, which may be full",
+            ),
             _ => self.list(&suspects, exam),
         })
     }

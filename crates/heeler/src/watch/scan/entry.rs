@@ -87,8 +87,12 @@ impl Entry {
         while let Some(rung) = self.ladder.poll_rung(age, &limits) {
             self.announce(rung, &limits, moment.before, books);
         }
-        if age > limits.kill && self.slot.may_kill(limits.kill) {
-            books.outbox.report(self.finding(EventKind::Kill, moment.before, limits.kill));
+        // A veto may be lifted, so an abort action is asked about at each scan, as a kill is.
+        use EventKind::{Kill, Miss, Stall};
+        for (kind, limit) in [(Miss, limits.miss), (Stall, limits.stall), (Kill, limits.kill)] {
+            if age > limit && self.slot.group.is_fatal(kind) && self.slot.may_kill(limit) {
+                books.outbox.report(self.finding(kind, moment.before, limit));
+            }
         }
         if age > limits.multikill {
             books.census = Some(self.slot.group.clone());
@@ -129,7 +133,7 @@ impl Entry {
             Rung::Reminder => (EventKind::StillStalled, limits.stall),
         };
         let mut finding = self.finding(kind, now, limit);
-        finding.fatal &= slot.may_kill(limit);
+        finding.fatal = finding.fatal && slot.may_kill(limit);
         books.outbox.report(finding);
     }
 
