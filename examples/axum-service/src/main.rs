@@ -1,8 +1,8 @@
 //! An axum service with a handler that blocks its worker.
 //!
 //! ```text
-//! cargo run --release -p axum-service
-//! curl 127.0.0.1:8080/report    # the watchdog names `monthly_report`
+//! cargo run --release -p axum-service -- --listen 9100
+//! curl 127.0.0.1:8080/report    # the report and http://127.0.0.1:9100 name `monthly_report`
 //! ```
 
 use std::error::Error;
@@ -12,6 +12,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::routing::get;
 use clap::{Parser, ValueEnum};
+use heeler::export::Server;
 use heeler::{Config, Watchdog};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
@@ -24,9 +25,12 @@ struct Args {
     /// How to watch the runtime
     #[arg(long, default_value = "handle")]
     watch: Form,
+    /// Serve the probes, the metrics and the status page on this port or HOST:PORT
+    #[arg(long)]
+    listen: Option<String>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Form {
     /// Watch a runtime that already exists, as under #[tokio::main]
     Handle,
@@ -37,20 +41,18 @@ enum Form {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let Args { address, watch } = Args::parse();
-    let watchdog = Watchdog::builder().config(Config::default().loop_stats(true));
-    match watch {
-        Form::Handle => {
-            let (dog, runtime) = (watchdog.start()?, Runtime::new()?);
-            let _workers = dog.watch_tokio(runtime.handle())?;
-            runtime.block_on(dog.watch_main(serve(address)))
-        }
-        Form::Builder => {
-            let dog = watchdog.start()?;
-            dog.build_tokio(Builder::new_multi_thread().enable_all())?.block_on(serve(address))
-        }
-        Form::None => Runtime::new()?.block_on(serve(address)),
+    let Args { address, watch, listen } = Args::parse();
+    if watch == Form::None {
+        return Runtime::new()?.block_on(serve(address));
     }
+    let dog = Watchdog::builder().config(Config::default().loop_stats(true)).start()?;
+    let _monitoring = listen.map(|address| Server::builder(address).start(&dog)).transpose()?;
+    if watch == Form::Builder {
+        return dog.build_tokio(Builder::new_multi_thread().enable_all())?.block_on(serve(address));
+    }
+    let runtime = Runtime::new()?;
+    let _workers = dog.watch_tokio(runtime.handle())?;
+    runtime.block_on(dog.watch_main(serve(address)))
 }
 
 async fn serve(address: SocketAddr) -> Result<(), Box<dyn Error>> {

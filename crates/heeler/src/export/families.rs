@@ -1,10 +1,11 @@
 //! The list of metrics, by Prometheus's conventions and in no particular format.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use super::measure::{Meaning, meaning};
 use super::reading::{Reading, Samples, breaker_word};
 use super::roster::{Census, Place, STATES};
-use crate::stats::{Breaker, GroupStats, LoopMeasure, PollerStats, SinkStats, WatchState};
+use crate::stats::{Breaker, GroupStats, PollerStats, SinkStats, WatchState};
 
 pub(super) type Labels<'a> = Vec<(&'static str, &'a str)>;
 
@@ -146,25 +147,15 @@ impl<'a> List<'a> {
     }
 
     fn loops(&mut self, reading: &'a Reading) {
-        let each = |wanted| {
-            reading.loops.iter().filter_map(move |each| {
-                let (_, samples) = each.measures.iter().find(|(measure, _)| *measure == wanted)?;
-                Some((vec![("watch", &*each.spelling.label)], Value::Histogram(samples)))
-            })
-        };
-        use LoopMeasure::*;
-        self.add("loop_duration_seconds", "A loop's work between two polls.", each(LoopDuration));
-        self.add("poll_delay_seconds", "How late a loop woke from a timed poll.", each(PollDelay));
-        self.add(
-            "busy_stretch_seconds",
-            "How long a Tokio worker ran without returning to its event loop.",
-            each(BusyStretch),
-        );
-        self.add(
-            "run_queue_wait_seconds",
-            "A runnable Tokio worker's mean wait for a core, in each sampling window.",
-            each(RunQueueWait),
-        );
+        let mut by_metric = BTreeMap::<_, Vec<_>>::new();
+        for each in &reading.loops {
+            for (measure, samples) in &each.measures {
+                let Meaning { metric, help, .. } = meaning(*measure);
+                let series = (vec![("watch", &*each.spelling.label)], Value::Histogram(samples));
+                by_metric.entry((metric, help)).or_default().push(series);
+            }
+        }
+        by_metric.into_iter().for_each(|((name, help), series)| self.add(name, help, series));
     }
 
     fn pollers(&mut self, reading: &'a Reading) {

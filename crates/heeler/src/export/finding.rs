@@ -8,16 +8,26 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::reading::{Loop, Reading, quantile};
-use crate::stats::{Histogram, WatchState};
+use super::measure::{Aspect, meaning};
+use super::reading::{Loop, Reading, Samples, quantile};
+use crate::stats::{Histogram, LoopMeasure, WatchState};
 use crate::text::Brief;
 
 /// A thread is late when one wake-up in ten is this late. It is above the timer's own grain.
 const LATE: Duration = Duration::from_millis(if cfg!(windows) { 20 } else { 3 });
+/// A scanner this late shows a starved host by itself. Under a CPU quota the workers' waits are
+/// few and long, and vanish in their means.
+const VERY_LATE: Duration = Duration::from_millis(if cfg!(windows) { 40 } else { 20 });
 /// Fewer wake-ups than this show nothing either way.
 const ENOUGH_WAKES: u64 = 10;
-/// A loop is slow when one turn in a hundred takes this long, or any takes ten times as long.
-const SLOW: Duration = Duration::from_millis(10);
+/// One turn this long makes a loop slow.
+const SLOW_ONCE: Duration = Duration::from_millis(100);
+/// So does one turn in a hundred of this length.
+const SLOW_OFTEN: Duration = Duration::from_millis(10);
+/// Where only the long turns are counted, so does this much of them.
+const SLOW_IN_ALL: Duration = Duration::from_secs(1);
+/// A worker is busy when it goes this long without running out of work.
+const BUSY: Duration = Duration::from_secs(1);
 const NAMED: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -27,6 +37,7 @@ pub(super) enum Kind {
     Uneven,
     Slow,
     Contended,
+    Busy,
     Even,
     Unknown,
 }
@@ -39,18 +50,25 @@ pub(super) struct Finding {
 }
 
 /// What one loop's recent samples show.
+#[derive(Default)]
 pub(super) struct Pace<'a> {
     name: &'a str,
     /// A turn that is still going on has left no sample.
     stuck: bool,
     longest_turn: Duration,
     pub slow: bool,
+    longest_stretch: Duration,
     lateness: Option<Duration>,
 }
 
 impl Pace<'_> {
     pub fn is_late(&self) -> bool {
         self.lateness.is_some_and(|lateness| lateness >= LATE)
+    }
+
+    /// A long turn is a long stretch too, and says nothing about load.
+    pub fn is_busy(&self) -> bool {
+        self.longest_stretch >= BUSY && !self.slow
     }
 }
 
@@ -68,35 +86,32 @@ pub(super) fn paces(reading: &Reading) -> Vec<Pace<'_>> {
 }
 
 fn pace(each: &Loop, stuck: bool) -> Pace<'_> {
-    let mut pace =
-        Pace { name: &each.name, stuck, longest_turn: Duration::ZERO, slow: stuck, lateness: None };
-    for (measure, samples) in &each.measures {
-        if measure.is_lateness() {
-            pace.lateness = pace.lateness.max(lateness(&samples.recent));
-        } else {
-            pace.longest_turn = pace.longest_turn.max(samples.recent.max());
-            pace.slow |= quantile(&samples.recent, 0.99) >= SLOW || pace.longest_turn >= 10 * SLOW;
+    let mut pace = Pace { name: &each.name, stuck, slow: stuck, ..Pace::default() };
+    for (measure, Samples { recent, .. }) in &each.measures {
+        match meaning(*measure).aspect {
+            Aspect::Turns => {
+                pace.longest_turn = pace.longest_turn.max(recent.max());
+                pace.slow |= recent.max() >= SLOW_ONCE
+                    || match measure {
+                        LoopMeasure::LongTurn => recent.sum() >= SLOW_IN_ALL,
+                        _ => quantile(recent, 0.99) >= SLOW_OFTEN,
+                    };
+            }
+            Aspect::Load => pace.longest_stretch = pace.longest_stretch.max(recent.max()),
+            Aspect::Lateness => pace.lateness = pace.lateness.max(lateness(recent)),
         }
     }
     pace
 }
 
 pub(super) fn find(paces: &[Pace<'_>], scanner: &Histogram) -> Finding {
-    let mut witnesses: Vec<_> = paces.iter().filter_map(|pace| pace.lateness).collect();
-    let who = match witnesses.len() {
-        0 => "The watchdog's own thread wakes",
-        _ => "Every loop with wake-ups to measure wakes",
+    let those = |flag: fn(&Pace<'_>) -> bool| -> Vec<_> {
+        paces.iter().filter(|pace| flag(pace)).collect()
     };
-    // One late loop proves little about the host, so the scanner gives a second opinion.
-    if witnesses.len() < 2 {
-        witnesses.extend(lateness(scanner));
-    }
-    let slow: Vec<_> = paces.iter().filter(|pace| pace.slow).collect();
-    let late: Vec<_> = paces.iter().filter(|pace| pace.is_late()).collect();
+    let (slow, late) = (those(|pace| pace.slow), those(|pace| pace.is_late()));
+    let busy = those(|pace| pace.is_busy());
 
-    let (kind, title, text) = if let Some(&least) =
-        witnesses.iter().min().filter(|&&least| least >= LATE)
-    {
+    let (kind, title, text) = if let Some((who, least)) = starvation(paces, scanner) {
         let text = format!(
             "{who} late, one time in ten by {} or more. The process is not getting the CPU it \
              asks for: look at CPU limits, throttling and other work on the host.",
@@ -104,41 +119,56 @@ pub(super) fn find(paces: &[Pace<'_>], scanner: &Histogram) -> Finding {
         );
         (Kind::Starved, "Starved host", text)
     } else if !slow.is_empty() {
-        let longest = Brief(slow.iter().map(|pace| pace.longest_turn).max().unwrap_or_default());
-        let symptom = match slow.iter().all(|pace| pace.stuck) {
-            true => "stuck in one turn".to_owned(),
-            false => format!("slow, with turns of up to {longest}"),
-        };
-        let subject = subject(&slow);
-        match paces.len() - slow.len() {
-            0 => {
-                let text = format!(
-                    "{subject} {symptom}. Nothing points to the host: look for too much work, or a blocking call."
-                );
-                (Kind::Slow, "Slow turns", text)
-            }
-            rest => {
-                let others =
-                    if rest == 1 { "loop keeps".into() } else { format!("{rest} loops keep") };
-                let text = format!(
-                    "{subject} {symptom}, while the other {others} up. Look for a blocking call or one heavy task, not at the host."
-                );
-                (Kind::Uneven, "Uneven work", text)
-            }
-        }
+        slowness(&slow, paces.len() - slow.len())
     } else if !late.is_empty() {
         let text = format!(
             "{} waking late while other threads are on time. Look for other work on the same core.",
             subject(&late)
         );
         (Kind::Contended, "A contended core", text)
+    } else if let Some(longest) = busy.iter().map(|pace| pace.longest_stretch).max() {
+        let text = format!(
+            "{} busy for up to {} without running out of work. Look at the load.",
+            subject(&busy),
+            Brief(longest)
+        );
+        (Kind::Busy, "Little slack", text)
     } else if paces.is_empty() {
         let text = "No event loop records histograms, and nothing points to a starved host.";
         (Kind::Unknown, "No loop statistics", text.to_owned())
     } else {
-        (Kind::Even, "Keeping up", "No loop has had long turns or late wake-ups lately.".to_owned())
+        (Kind::Even, "On time", "No loop has had slow turns or late wake-ups lately.".to_owned())
     };
     Finding { kind, title, text }
+}
+
+/// Who shows that the host is starved, and how late they wake.
+fn starvation(paces: &[Pace<'_>], scanner: &Histogram) -> Option<(&'static str, Duration)> {
+    const SCANNER: &str = "The watchdog's own thread wakes";
+    let mut witnesses: Vec<_> = paces.iter().filter_map(|pace| pace.lateness).collect();
+    let who = if witnesses.is_empty() { SCANNER } else { "Every loop that has work wakes" };
+    // One late loop proves little about the host, so the scanner gives a second opinion.
+    if witnesses.len() < 2 {
+        witnesses.extend(lateness(scanner));
+    }
+    let of_all = witnesses.into_iter().min().filter(|&least| least >= LATE);
+    let of_scanner = lateness(scanner).filter(|&late| late >= VERY_LATE);
+    of_all.map(|least| (who, least)).or(of_scanner.map(|late| (SCANNER, late)))
+}
+
+fn slowness(slow: &[&Pace<'_>], others: usize) -> (Kind, &'static str, String) {
+    let longest = Brief(slow.iter().map(|pace| pace.longest_turn).max().unwrap_or_default());
+    let symptom = match slow.iter().all(|pace| pace.stuck) {
+        true => format!("{} stuck in one turn", subject(slow)),
+        false => format!("{} slow, with turns of up to {longest}", subject(slow)),
+    };
+    if others == 0 {
+        let advice = "Nothing points to the host: look for too much work, or a blocking call.";
+        return (Kind::Slow, "Slow turns", format!("{symptom}. {advice}"));
+    }
+    let others = if others == 1 { "loop keeps".into() } else { format!("{others} loops keep") };
+    let advice = "Look for a blocking call or one heavy task, not at the host.";
+    (Kind::Uneven, "Uneven work", format!("{symptom}, while the other {others} up. {advice}"))
 }
 
 /// `a is`, `a and b are`, or `a, b, c and 2 more are`.
@@ -216,6 +246,27 @@ mod tests {
                 finding.kind == kind && finding.text.starts_with(start),
                 "{each:?}: {finding:?}"
             );
+        }
+    }
+
+    #[test]
+    fn tokios_measures_are_read_for_what_they_are() {
+        use LoopMeasure::*;
+        let hiccups: Samples = &[(20_000, 5)];
+        let throttled: Samples = &[(100, 800), (60_000, 200)];
+        for (measure, samples, scanner, kind) in [
+            (LongTurn, hiccups, QUICK, Kind::Even),
+            (LongTurn, &[(20_000, 50)], QUICK, Kind::Uneven),
+            (LongTurn, &[(400_000, 1)], QUICK, Kind::Uneven),
+            (LongTurn, &[(60_000, 200)], throttled, Kind::Starved),
+            (BusyStretch, OFTEN_LONG, QUICK, Kind::Even),
+            (BusyStretch, &[(3_000_000, 1)], QUICK, Kind::Busy),
+            (MeanBusyStretch, &[(3_000_000, 1)], QUICK, Kind::Busy),
+            (RunQueueWait, OFTEN_LONG, QUICK, Kind::Contended),
+        ] {
+            let mut snapshot = workers(&[(NONE, QUICK); 3]);
+            snapshot.loops[0].histograms = vec![(measure, histogram(samples))];
+            assert_eq!(judge(snapshot, scanner).kind, kind, "{measure:?} {samples:?}");
         }
     }
 

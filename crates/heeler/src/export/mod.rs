@@ -27,6 +27,7 @@ mod families;
 mod finding;
 #[cfg(test)]
 mod fixtures;
+mod measure;
 mod prometheus;
 mod reading;
 mod reporter;

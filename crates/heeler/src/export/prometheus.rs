@@ -90,7 +90,8 @@ mod tests {
     fn everything() -> String {
         let name = "a \"b\" \\";
         let mut first = event_loop(name, &[(16, 1), (17, 2), (30_000_000, 1)], &[(5, 1)]);
-        let tokio = [LoopMeasure::BusyStretch, LoopMeasure::RunQueueWait];
+        use LoopMeasure::*;
+        let tokio = [BusyStretch, MeanBusyStretch, LongTurn, RunQueueWait];
         first.histograms.extend(tokio.map(|measure| (measure, histogram(&[(100, 1)]))));
         let mut snapshot = loops([first, event_loop(name, &[(1_024, 1)], &[])]);
         let poller =

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::measure::meaning;
 use super::roster::{Census, Place, Roster, Spelling};
 use crate::Watchdog;
 use crate::stats::{Breaker, Health, Histogram, LoopMeasure, PollerStats, Snapshot};
@@ -117,7 +118,7 @@ impl Reader {
             by_name.entry(key.0).or_default().push((key.1, samples));
         }
         let labelled = by_name.into_iter().filter_map(|(name, mut measures)| {
-            measures.sort_by_key(|(measure, _)| (measure.is_lateness(), measure.as_str()));
+            measures.sort_by_key(|(measure, _)| (meaning(*measure).aspect, measure.as_str()));
             Some(Loop { spelling: self.roster.spelling(&name)?, name, measures })
         });
         let mut loops: Vec<_> = labelled.collect();

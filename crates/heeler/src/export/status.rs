@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::finding::{Pace, find, paces};
+use super::measure::{Meaning, meaning};
 use super::reading::{Loop, Reading, SUMMARY, breaker_word, natural_order, quantile};
 use super::roster::{Census, STATES, rank};
 use crate::Event;
@@ -176,12 +177,21 @@ fn select<'a>(watches: &'a [WatchStats], selection: &Selection) -> (Vec<Row<'a>>
 
 fn event_loop(each: &Loop, pace: &Pace<'_>) -> Value {
     let histograms = list(&each.measures, |(measure, samples)| {
+        let Meaning { aspect, title, help, .. } = meaning(*measure);
         let mut value = histogram(&samples.recent);
         value["measure"] = measure.as_str().into();
-        value["lateness"] = measure.is_lateness().into();
+        value["aspect"] = json!(aspect);
+        value["title"] = title.into();
+        value["help"] = help.into();
         value
     });
-    json!({ "name": &*each.name, "slow": pace.slow, "late": pace.is_late(), "histograms": histograms })
+    json!({
+        "name": &*each.name,
+        "slow": pace.slow,
+        "busy": pace.is_busy(),
+        "late": pace.is_late(),
+        "histograms": histograms,
+    })
 }
 
 fn histogram(histogram: &Histogram) -> Value {

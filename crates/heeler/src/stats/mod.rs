@@ -131,21 +131,27 @@ impl Health {
     }
 }
 
-/// What a loop's histogram measures. All are in microseconds.
+/// What a loop's histogram measures.
+///
+/// A Tokio worker's *turn* lasts from one visit to its event loop to the next, and its *stretch*
+/// from waking up until it next goes to sleep for want of work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LoopMeasure {
-    /// A hand-written loop's work between two polls.
+    /// A hand-written loop's time from the end of one poll to the start of the next.
     LoopDuration,
-    /// How late a hand-written loop woke from a timed poll.
+    /// How far a hand-written loop's poll outlasted its timeout. Earlier wakes give no sample.
     PollDelay,
-    /// How long a Tokio worker ran without returning to its event loop.
+    /// Each stretch of a worker from `build_tokio`, recorded as it ends.
     BusyStretch,
-    /// The mean of those stretches in one sampling window, where there are no hooks to time each.
+    /// For `watch_tokio`: at each scan that finds a worker has gone to sleep since the last such
+    /// scan, its busy time in between divided by the number of sleeps.
     MeanBusyStretch,
-    /// How long a Tokio worker went without a sign of progress, when that outlasted a window.
+    /// Each turn of a Tokio worker that spanned two scans or more, as the time from the first of
+    /// them to the last. That is short of the whole turn by up to two intervals between scans.
     LongTurn,
-    /// How long a runnable Tokio worker waited for a core, on average, in one sampling window.
+    /// For each half second in which a Tokio worker ran: the time that its thread spent runnable
+    /// without a core, divided by its context switches. Linux only.
     RunQueueWait,
 }
 
@@ -160,11 +166,6 @@ impl LoopMeasure {
             Self::LongTurn => "long_turn_us",
             Self::RunQueueWait => "run_queue_wait_us",
         }
-    }
-
-    /// Whether it measures waking late, as opposed to doing too much in one turn.
-    pub fn is_lateness(self) -> bool {
-        matches!(self, Self::PollDelay | Self::RunQueueWait)
     }
 }
 

@@ -105,8 +105,6 @@ fn a_standby_is_healthy_and_stays_so_when_redis_is_down() {
 
     redis.stop();
     leader.wait_for_metric("heeler_locks_lost_total 1");
-    leader.wait_for_metric(r#"heeler_poller_standby{watch="orders"} 1"#);
-    // Longer than the pollers' grace.
-    std::thread::sleep(ms(1_500));
+    leader.wait_for_metric(r#"heeler_watch_failing{watch="orders"} 1"#);
     assert_eq!([probes(&leader), probes(&standby)], [[200, 200]; 2]);
 }

@@ -9,6 +9,8 @@ const BARS = 21;
 
 const STATE_TONES = { dead: "bad", stalled: "bad", failing: "warn", missed: "warn", starting: "calm", running: "good", idle: "quiet" };
 const FINDING_TONES = { starved: "bad", even: "good", unknown: "quiet" };
+/** The flag that a loop gets when a measure of each aspect is bad. */
+const ASPECT_FLAGS = { turns: "slow", load: "busy", lateness: "late" };
 const EVENT_TONES = {
   still_stalled: "bad", miss: "warn", paused: "warn", restarting: "warn", undelivered: "warn", warning: "warn", recovered: "good",
 };
@@ -95,8 +97,8 @@ function drawWatches({ watches, states, matching }) {
   fill("watches-note", matching === 0 ? "No watches to show." : matching > watches.length ? excess : "");
 }
 
-function histogramCells(histogram, flagged) {
-  if (!histogram?.count) return [cell("muted", "no samples"), cell("")];
+function histogramCell(histogram, flagged) {
+  if (!histogram?.count) return cell("muted", histogram && "none");
   const counts = Array(BARS).fill(0);
   for (const [bound, samples] of histogram.buckets) counts[Math.min(BARS - 1, Math.log2(bound))] += samples;
   // Heights are logarithmic, so that one long turn among a million still shows.
@@ -108,22 +110,28 @@ function histogramCells(histogram, flagged) {
     bar.title = `${histogram.measure}: ${count(samples)} ${edge}`;
     return bar;
   });
-  const figure = (name) => element("div", "", element("span", "muted", `${name} `), duration(histogram[`${name}_us`] / 1000));
-  return [
-    cell("", element("div", `histogram ${flagged ? "warn" : "calm"}`, ...bars)),
-    cell("figures", figure("p99"), figure("max")),
-  ];
+  const figure = (name) => element("span", "", element("span", "muted", `${name} `), duration(histogram[`${name}_us`] / 1000));
+  return cell("",
+    element("div", `histogram ${flagged ? "warn" : "calm"}`, ...bars),
+    element("div", "figures", figure("p50"), figure("max")));
 }
 
 function drawLoops({ loops, window_ms }) {
-  const stands = (loop) => Number(loop.slow || loop.late);
-  const shown = loops.length > MAX_LOOPS ? [...loops].sort((a, b) => stands(b) - stands(a)).slice(0, MAX_LOOPS) : loops;
+  const flags = (loop) => Object.values(ASPECT_FLAGS).filter((flag) => loop[flag]);
+  const shown = loops.length > MAX_LOOPS
+    ? [...loops].sort((a, b) => flags(b).length - flags(a).length).slice(0, MAX_LOOPS)
+    : loops;
+  // Loops of different kinds have different measures, and each measure gets a column.
+  const measures = new Map(shown.flatMap((loop) => loop.histograms).map((each) => [each.measure, each]));
+  const columns = Object.keys(ASPECT_FLAGS).flatMap((aspect) => [...measures.values()].filter((each) => each.aspect === aspect));
+  const heading = ({ title, measure, help }) => Object.assign(element("th", "", title), { title: `${measure}: ${help}` });
+  fill("measures", row(element("th", "", "Loop"), ...columns.map(heading)));
   fillSection("loops", shown.map((loop) => row(
-    cell("name", `${visible(loop.name)} `, loop.slow && pill("warn", "slow"), loop.late && pill("warn", "late")),
-    ...histogramCells(loop.histograms.find((each) => !each.lateness), loop.slow),
-    ...histogramCells(loop.histograms.find((each) => each.lateness), loop.late))));
+    cell("name", `${visible(loop.name)} `, ...flags(loop).map((flag) => pill("warn", flag))),
+    ...columns.map(({ measure, aspect }) =>
+      histogramCell(loop.histograms.find((each) => each.measure === measure), loop[ASPECT_FLAGS[aspect]])))));
   fill("window", `${window_ms === null ? "since the start" : `last ${duration(window_ms)}`} · bars double from 1µs to 1s`);
-  fill("loops-note", loops.length > shown.length ? `${shown.length} of ${loops.length}, slow and late ones first.` : "");
+  fill("loops-note", loops.length > shown.length ? `${shown.length} of ${loops.length}, those in trouble first.` : "");
 }
 
 const eventTone = (incident) => (incident.alarm ? "bad" : EVENT_TONES[incident.event] ?? "quiet");
