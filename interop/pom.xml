@@ -19,6 +19,11 @@
       <artifactId>redisson</artifactId>
       <version>${redisson.version}</version>
     </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId>
+      <artifactId>slf4j-nop</artifactId>
+      <version>2.0.17</version>
+    </dependency>
   </dependencies>
 
   <build>

@@ -57,7 +57,8 @@ func main() {
 	for input := bufio.NewScanner(os.Stdin); input.Scan(); {
 		var callers, millis int
 		must(fmt.Sscanf(input.Text(), "bench distinct %d %d", &callers, &millis))
-		end := time.Now().Add(time.Duration(millis) * time.Millisecond)
+		started := time.Now()
+		end := started.Add(time.Duration(millis) * time.Millisecond)
 		waits := make([][]int64, callers)
 		var running sync.WaitGroup
 		for id := range callers {
@@ -71,6 +72,6 @@ func main() {
 			})
 		}
 		running.Wait()
-		fmt.Println(strings.NewReplacer("[", "", "]", "").Replace(fmt.Sprint(waits)))
+		fmt.Println(time.Since(started).Microseconds(), strings.NewReplacer("[", "", "]", "").Replace(fmt.Sprint(waits)))
 	}
 }

@@ -1,10 +1,11 @@
-//! The Rust contenders, each in a process of its own.
+//! The Rust clients, each in a process of its own.
 
 use std::time::{Duration, Instant};
 
-use heeler::lock::{Locks, blocking};
+use heeler::lock::Locks;
+use heeler::{TaskWatch, Watchdog};
 use rslock::LockManager;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Builder;
 
 const LEASE: Duration = Duration::from_secs(30);
 
@@ -14,88 +15,117 @@ enum Client {
     Rslock(LockManager),
 }
 
-pub fn serve(label: &str, url: &str) {
-    let mut runtime = match label.ends_with("one thread") {
-        true => Builder::new_current_thread(),
-        false => Builder::new_multi_thread(),
-    };
-    let runtime = runtime.enable_all().build().unwrap();
-    let client = match label.starts_with("heeler") {
-        true => Client::Heeler(runtime.block_on(Locks::connect(url)).unwrap()),
-        false => Client::Rslock(LockManager::new(vec![url])),
-    };
+/// One caller's part in a round.
+struct Caller {
+    name: String,
+    end: Instant,
+    is_fenced: bool,
+    drops_guards: bool,
+    watch: Option<TaskWatch>,
+}
+
+pub fn serve(client: &str, url: &str) {
+    let dog = Watchdog::start().unwrap();
+    let [one_thread, workers] =
+        [Builder::new_current_thread(), Builder::new_multi_thread()].map(|mut runtime| {
+            let runtime = runtime.enable_all().build().unwrap();
+            let client = runtime.block_on(connect(client, url));
+            (runtime, client)
+        });
     println!("ready");
     for line in std::io::stdin().lines().map(Result::unwrap) {
-        let [_, workload, callers, millis] = line.split(' ').collect::<Vec<_>>()[..] else {
-            return;
+        let ["bench", names, callers, millis, options @ ..] =
+            &line.split(' ').collect::<Vec<_>>()[..]
+        else {
+            panic!("unknown command {line:?}");
         };
-        let end = Instant::now() + Duration::from_millis(millis.parse().unwrap());
-        let names =
-            (0..callers.parse().unwrap()).map(|id: u32| match workload.starts_with("shared") {
-                true => "bench:shared".to_owned(),
-                false => format!("bench:{id}"),
-            });
-        let waits = match &client {
-            Client::Heeler(locks) if workload.ends_with("-threads") => {
-                on_threads(&locks.blocking(), names, end)
+        let has = |option| options.contains(&option);
+        let (runtime, client) = if has("workers") { &workers } else { &one_thread };
+        let started = Instant::now();
+        let callers = (0..callers.parse().unwrap()).map(|id: u32| Caller {
+            name: if *names == "shared" { "bench:shared".into() } else { format!("bench:{id}") },
+            end: started + Duration::from_millis(millis.parse().unwrap()),
+            is_fenced: has("fenced"),
+            drops_guards: has("dropped"),
+            watch: has("bound").then(|| dog.watch_task("caller", LEASE).unwrap()),
+        });
+        let waits: Vec<_> = match client {
+            Client::Heeler(locks) if has("blocking") => std::thread::scope(|scope| {
+                let threads: Vec<_> = callers.map(|it| scope.spawn(|| it.block(locks))).collect();
+                threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+            }),
+            _ => {
+                let tasks: Vec<_> =
+                    callers.map(|it| runtime.spawn(it.run(client.clone()))).collect();
+                tasks.into_iter().map(|task| runtime.block_on(task).unwrap()).collect()
             }
-            _ => on_tasks(&runtime, &client, names, end),
         };
-        let waits: Vec<_> = waits.iter().map(|wait| wait.as_micros().to_string()).collect();
-        println!("{}", waits.join(" "));
+        let times = [started.elapsed()].into_iter().chain(waits.concat());
+        println!("{}", times.map(|it| it.as_micros().to_string()).collect::<Vec<_>>().join(" "));
     }
 }
 
-fn on_tasks(
-    runtime: &Runtime,
-    client: &Client,
-    names: impl Iterator<Item = String>,
-    end: Instant,
-) -> Vec<Duration> {
-    let tasks: Vec<_> =
-        names.map(|name| runtime.spawn(take_turns(client.clone(), name, end))).collect();
-    tasks.into_iter().flat_map(|task| runtime.block_on(task).unwrap()).collect()
-}
-
-async fn take_turns(client: Client, name: String, end: Instant) -> Vec<Duration> {
-    let mut waits = Vec::new();
-    while let Some(began) = now_before(end) {
-        match &client {
-            Client::Heeler(locks) => {
-                let guard = locks.lock(&name).acquire().await.unwrap();
-                waits.push(began.elapsed());
-                guard.release().await.unwrap();
-            }
-            Client::Rslock(manager) => {
-                let lock = manager.lock(name.as_str(), LEASE).await.unwrap();
-                waits.push(began.elapsed());
-                manager.unlock(&lock).await;
-            }
+async fn connect(client: &str, url: &str) -> Client {
+    match (client, url.strip_prefix("redis+cluster://")) {
+        ("heeler", _) => Client::Heeler(Locks::connect(url).await.unwrap()),
+        (_, None) => Client::Rslock(LockManager::new(vec![url])),
+        (_, Some(hosts)) => {
+            let urls = hosts.split(',').map(|host| format!("redis://{host}")).collect();
+            Client::Rslock(LockManager::new_cluster(urls).unwrap())
         }
     }
-    waits
 }
 
-fn on_threads(
-    locks: &blocking::Locks,
-    names: impl Iterator<Item = String>,
-    end: Instant,
-) -> Vec<Duration> {
-    let take_turns = |name: String| {
-        let turn = |began: Instant| {
-            let guard = locks.lock(&name).acquire().unwrap();
-            let wait = began.elapsed();
-            guard.release().unwrap();
-            wait
-        };
-        std::iter::from_fn(|| now_before(end)).map(turn).collect::<Vec<_>>()
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = names.map(|name| scope.spawn(move || take_turns(name))).collect();
-        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-    })
-}
+impl Caller {
+    fn next_turn(&self) -> Option<Instant> {
+        Some(Instant::now()).filter(|now| *now < self.end)
+    }
 
-fn now_before(end: Instant) -> Option<Instant> {
-    Some(Instant::now()).filter(|now| *now < end)
+    async fn run(self, client: Client) -> Vec<Duration> {
+        let mut waits = Vec::new();
+        while let Some(began) = self.next_turn() {
+            match &client {
+                Client::Heeler(locks) => {
+                    let mut lock = locks.lock(&self.name);
+                    if self.is_fenced {
+                        lock = lock.fenced();
+                    }
+                    if let Some(watch) = &self.watch {
+                        watch.beat();
+                        lock = lock.bound_to(watch);
+                    }
+                    let guard = lock.acquire().await.unwrap();
+                    waits.push(began.elapsed());
+                    if !self.drops_guards {
+                        guard.release().await.unwrap();
+                    }
+                }
+                Client::Rslock(manager) => {
+                    let lock = manager.lock(self.name.as_str(), LEASE).await.unwrap();
+                    waits.push(began.elapsed());
+                    manager.unlock(&lock).await;
+                }
+            }
+        }
+        if let Client::Heeler(locks) = client.clone()
+            && self.drops_guards
+        {
+            // Waits for the last release, which would otherwise fall in another's round.
+            locks.lock(&self.name).is_locked().await.unwrap();
+        }
+        self.watch.into_iter().for_each(TaskWatch::finish);
+        waits
+    }
+
+    fn block(self, locks: &Locks) -> Vec<Duration> {
+        let (locks, mut waits) = (locks.blocking(), Vec::new());
+        while let Some(began) = self.next_turn() {
+            let guard = locks.lock(&self.name).acquire().unwrap();
+            waits.push(began.elapsed());
+            if !self.drops_guards {
+                guard.release().unwrap();
+            }
+        }
+        waits
+    }
 }

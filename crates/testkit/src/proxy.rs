@@ -1,9 +1,10 @@
-//! A loopback TCP relay that a test can hold, cut or swallow.
+//! A loopback TCP relay that a test can hold, cut, swallow or slow down.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, mpsc};
 use std::thread;
+use std::time::{Duration, Instant};
 
 /// Relays connections to a loopback port until it is dropped.
 pub struct Proxy {
@@ -39,6 +40,11 @@ enum Mode {
 impl Proxy {
     /// Starts relaying to `target_port`.
     pub fn start(target_port: u16) -> Self {
+        Self::with_delay(target_port, Duration::ZERO)
+    }
+
+    /// The same, with `delay` added to each round trip.
+    pub fn with_delay(target_port: u16, delay: Duration) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = Self { port: listener.local_addr().unwrap().port(), shared: Arc::default() };
         let shared = Arc::clone(&proxy.shared);
@@ -48,7 +54,7 @@ impl Proxy {
                     return;
                 }
                 if let Ok(server) = TcpStream::connect(("127.0.0.1", target_port)) {
-                    shared.join(client, server);
+                    shared.join(client, server, delay);
                 }
             }
         });
@@ -127,13 +133,13 @@ impl State {
 }
 
 impl Shared {
-    fn join(self: &Arc<Self>, client: TcpStream, server: TcpStream) {
+    fn join(self: &Arc<Self>, client: TcpStream, server: TcpStream, delay: Duration) {
         let copy = |socket: &TcpStream| socket.try_clone().unwrap();
         self.state.lock().unwrap().sockets.extend([copy(&client), copy(&server)]);
         let doomed = Arc::new(Mutex::new(false));
 
         let (shared, doom) = (Arc::clone(self), Arc::clone(&doomed));
-        relay(copy(&client), copy(&server), move |request| {
+        relay(copy(&client), copy(&server), Duration::ZERO, move |request| {
             let mut state = shared.state.lock().unwrap();
             let matches = |text: &mut Vec<u8>| request.windows(text.len()).any(|it| it == *text);
             if state.cut_after.take_if(matches).is_some() {
@@ -143,7 +149,7 @@ impl Shared {
         });
 
         let shared = Arc::clone(self);
-        relay(server, client, move |_| {
+        relay(server, client, delay, move |_| {
             let mut state = shared.state.lock().unwrap();
             if *doomed.lock().unwrap() {
                 state.replies_cut += 1;
@@ -159,19 +165,35 @@ impl Shared {
 /// Copies each chunk for which `passes` is true, and closes both ends when it gives `None`.
 fn relay(
     mut from: TcpStream,
-    mut to: TcpStream,
+    to: TcpStream,
+    delay: Duration,
     passes: impl Fn(&[u8]) -> Option<bool> + Send + 'static,
 ) {
     thread::spawn(move || {
         let _ = to.set_nodelay(true);
-        let mut buffer = [0; 16384];
-        while let Ok(length @ 1..) = from.read(&mut buffer) {
-            match passes(&buffer[..length]) {
-                Some(true) if to.write_all(&buffer[..length]).is_ok() => {}
-                Some(false) => {}
-                _ => break,
+        let (delayed, due) = mpsc::channel::<(Instant, Vec<u8>)>();
+        thread::scope(|scope| {
+            // A thread of its own keeps one chunk's delay from adding to the next one's.
+            scope.spawn(|| {
+                due.into_iter().try_for_each(|(at, chunk)| {
+                    thread::sleep(at.saturating_duration_since(Instant::now()));
+                    (&to).write_all(&chunk)
+                })
+            });
+            let forward = |chunk: &[u8]| match delay {
+                Duration::ZERO => (&to).write_all(chunk).is_ok(),
+                _ => delayed.send((Instant::now() + delay, chunk.to_vec())).is_ok(),
+            };
+            let mut buffer = [0; 16384];
+            while let Ok(length @ 1..) = from.read(&mut buffer) {
+                match passes(&buffer[..length]) {
+                    Some(true) if forward(&buffer[..length]) => {}
+                    Some(false) => {}
+                    _ => break,
+                }
             }
-        }
+            drop(delayed);
+        });
         let _ = to.shutdown(Shutdown::Both);
         let _ = from.shutdown(Shutdown::Both);
     });

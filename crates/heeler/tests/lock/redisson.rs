@@ -25,13 +25,15 @@ fn redisson_3() {
 fn interoperate(version: &str) {
     let (server, cluster) = (Server::start(), Cluster::start_with(&Setup::redis(), 3));
     let node = &cluster.masters[cluster.owner_of("job")];
-    for (layout, home, url) in [
-        ("standalone", &server, server.url()),
-        ("cluster", node, cluster.url()),
-        ("classic-cluster", node, cluster.url()),
+    for (home, url, sharded) in [
+        (&server, server.url(), "OFF"),
+        (node, cluster.url(), "AUTO"),
+        (node, cluster.url(), "OFF"),
     ] {
-        let (mut java, locks) = (Peer::redisson(version, home, layout), client(&url));
-        each_excludes_and_wakes_the_other(&mut java, &locks, home, layout == "cluster");
+        let options = [&format!("-Dsharded={sharded}"), "-XX:TieredStopAtLevel=1"];
+        let mut java = Peer::start(&mut Peer::redisson(version, &url, &options));
+        let locks = client(&url);
+        each_excludes_and_wakes_the_other(&mut java, &locks, home, sharded == "AUTO");
         both_count_without_loss_and_tokens_rise(&mut java, &locks, home);
     }
 }

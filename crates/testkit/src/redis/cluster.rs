@@ -1,7 +1,7 @@
 use redis::FromRedisValue;
 
 use super::{Role, Server, Setup};
-use crate::wait_until;
+use crate::{ms, wait_until};
 
 const SLOTS: usize = 16384;
 
@@ -9,7 +9,8 @@ const SLOTS: usize = 16384;
 pub struct Cluster {
     /// The masters, in the order of their slots.
     pub masters: Vec<Server>,
-    /// The first master's replica, once [`Cluster::add_replica`] has started it.
+    /// The first master's replica, once [`Cluster::add_replica`] has started it. After a
+    /// failover, the old master.
     pub replica: Option<Server>,
 }
 
@@ -53,14 +54,23 @@ impl Cluster {
         wait_until("the replica to know its master", || {
             replica.try_query::<()>(&["CLUSTER", "REPLICATE", &master_id]).is_ok()
         });
-        master.wait_for_replica();
-        wait_until_serving(&replica);
-        let role = format!("slave {master_id}");
+        self.replica = Some(replica);
+        self.recover();
+    }
+
+    /// Starts the replica if it is down, and waits until it could take over.
+    pub fn recover(&mut self) {
+        let replica = self.replica.as_mut().expect("the cluster has no replica");
+        if !replica.is_running() {
+            replica.restart();
+        }
+        self.masters[0].wait_for_replica();
+        wait_until_serving(replica);
+        let role = format!("slave {}", node_id(&self.masters[0]));
         wait_until("every master to know the replica", || {
             let mut views = self.masters.iter().map(|it| it.query::<String>(&["CLUSTER", "NODES"]));
             views.all(|view| view.contains(&role))
         });
-        self.replica = Some(replica);
     }
 
     /// The cluster's store URL.
@@ -82,13 +92,24 @@ impl Cluster {
 
     /// Kills the first master, and has the others elect its replica.
     pub fn fail_over(&mut self) {
-        let replica = self.replica.take().expect("the cluster has no replica");
         self.masters[0].stop();
-        replica.query::<()>(&["CLUSTER", "FAILOVER", "FORCE"]);
-        wait_until("the replica to be elected", || {
+        self.promote_replica("FORCE");
+    }
+
+    /// Has the replica seize the slots of the first master, which goes on serving until it hears.
+    pub fn take_over(&mut self) {
+        self.promote_replica("TAKEOVER");
+    }
+
+    fn promote_replica(&mut self, manner: &str) {
+        let replica = self.replica.as_mut().expect("the cluster has no replica");
+        // An attempt lapses if the masters have voted on these slots too recently.
+        wait_until("the replica to be promoted", || {
+            let _ = replica.try_query::<()>(&["CLUSTER", "FAILOVER", manner]);
+            std::thread::sleep(ms(200));
             replica.query::<String>(&["INFO", "replication"]).contains("role:master")
         });
-        self.masters[0] = replica;
+        std::mem::swap(&mut self.masters[0], replica);
     }
 
     /// Moves the slot of `key` to the next master, calling `midway` when only the keys have moved.

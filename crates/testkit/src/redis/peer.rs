@@ -3,7 +3,6 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, mpsc};
 
-use super::Server;
 use crate::PATIENCE;
 
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../interop");
@@ -15,13 +14,14 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Builds the Java peer in `interop/` on Redisson `version`, and connects it to `server`.
-    pub fn redisson(version: &str, server: &Server, layout: &str) -> Self {
+    /// Builds the Java peer in `interop/` on Redisson `version`, and gives the command that runs it.
+    pub fn redisson(version: &str, url: &str, java_options: &[&str]) -> Command {
         build(version);
         let target = format!("{PROJECT}/target/{version}");
         let mut java = Command::new("java");
-        java.args(["-cp", &format!("{target}/classes:{target}/dependency/*"), "Peer"]);
-        Self::start(java.args([&server.url(), layout]))
+        java.args(java_options).arg("-cp").arg(format!("{target}/classes:{target}/dependency/*"));
+        java.args(["Peer", url]);
+        java
     }
 
     /// Starts a program, and waits for it to say `ready`.

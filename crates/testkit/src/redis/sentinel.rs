@@ -33,12 +33,29 @@ impl Sentinels {
             watching = watching.line(format!("sentinel auth-pass {GROUP} {password}"));
         }
         let sentinel = Server::launch(watching, Role::Sentinel);
+        // A starved Sentinel would otherwise distrust its clock, and do nothing for 30 s.
+        sentinel.query::<()>(&[
+            "SENTINEL",
+            "DEBUG",
+            "TILT-TRIGGER",
+            "600000",
+            "INFO-PERIOD",
+            "500",
+        ]);
+        let group = Self { master, replica, sentinel };
+        group.wait_until_ready();
+        group
+    }
+
+    fn wait_until_ready(&self) {
         wait_until("Sentinel to know the replica", || {
             let replicas: Vec<HashMap<String, String>> =
-                sentinel.query(&["SENTINEL", "REPLICAS", GROUP]);
-            replicas.iter().any(|it| it["flags"] == "slave" && it["master-link-status"] == "ok")
+                self.sentinel.query(&["SENTINEL", "REPLICAS", GROUP]);
+            replicas.iter().any(|it| {
+                let is_ours = it["port"] == self.replica.port().to_string();
+                is_ours && it["flags"] == "slave" && it["master-link-status"] == "ok"
+            })
         });
-        Self { master, replica, sentinel }
     }
 
     /// The group's store URL.
@@ -63,5 +80,18 @@ impl Sentinels {
             port == self.replica.port()
         });
         std::mem::swap(&mut self.master, &mut self.replica);
+    }
+
+    /// Makes the old master a replica of the new one, and waits until it could fail over again.
+    pub fn recover(&mut self) {
+        if !self.replica.is_running() {
+            self.replica.restart();
+        }
+        let port = self.master.port().to_string();
+        // Sentinel may be doing the same, which closes the replica's connections.
+        wait_until("the old master to follow the new one", || {
+            self.replica.try_query::<()>(&["REPLICAOF", "127.0.0.1", &port]).is_ok()
+        });
+        self.wait_until_ready();
     }
 }

@@ -14,30 +14,36 @@ final class Bench {
     }
 
     /**
-     * Takes and releases locks for {@code millis}, and lists each turn's wait in microseconds.
+     * Takes and releases locks for {@code millis}. Lists the time taken and then each turn's wait,
+     * in microseconds.
      *
-     * @param workload {@code shared} for one name, else a name for each caller; with the suffix
-     *     {@code -threads} for the blocking API in place of the asynchronous one
+     * @param names {@code shared} for one name, else a name for each caller
+     * @param options {@code fenced}, and {@code blocking} in place of the asynchronous API
      */
-    String run(String workload, int callers, long millis) {
-        long end = System.nanoTime() + millis * 1_000_000;
+    String run(String names, int callers, long millis, List<String> options) {
+        long started = System.nanoTime();
+        long end = started + millis * 1_000_000;
         List<Caller> all = new ArrayList<>();
         for (int id = 0; id < callers; id++) {
-            String name = workload.startsWith("shared") ? "bench:shared" : "bench:" + id;
-            all.add(new Caller(redisson.getLock(name), id, end));
+            String name = names.equals("shared") ? "bench:shared" : "bench:" + id;
+            boolean fenced = options.contains("fenced");
+            RLock lock = fenced ? redisson.getFencedLock(name) : redisson.getLock(name);
+            all.add(new Caller(lock, id, end));
         }
         for (Caller caller : all) {
-            if (workload.endsWith("-threads")) {
+            if (options.contains("blocking")) {
                 new Thread(caller::runBlocking).start();
             } else {
                 caller.runAsync();
             }
         }
-        StringJoiner waits = new StringJoiner(" ");
+        all.forEach(caller -> caller.done.join());
+        StringJoiner times = new StringJoiner(" ");
+        times.add(Long.toString((System.nanoTime() - started) / 1000));
         for (Caller caller : all) {
-            caller.done.join().forEach(wait -> waits.add(wait.toString()));
+            caller.done.join().forEach(wait -> times.add(wait.toString()));
         }
-        return waits.toString();
+        return times.toString();
     }
 
     private static final class Caller {

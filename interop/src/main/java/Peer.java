@@ -1,6 +1,8 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
+import java.util.Arrays;
+import java.util.List;
 import java.util.StringJoiner;
 import org.redisson.Redisson;
 import org.redisson.api.RBucket;
@@ -14,10 +16,13 @@ import org.redisson.config.ShardedSubscriptionMode;
 /**
  * Works Redisson's locks on commands from stdin, and answers each with one line.
  *
- * <p>Arguments: a server's URL, and {@code standalone}, {@code cluster} (which uses sharded
- * channels) or {@code classic-cluster}.
+ * <p>The argument is a store URL in heeler's form. The properties {@code lease} and {@code sharded}
+ * set {@code lockWatchdogTimeout} and {@code shardedSubscriptionMode}.
  */
 public final class Peer {
+    private static final BufferedReader INPUT =
+            new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+
     private final RedissonClient redisson;
 
     private Peer(RedissonClient redisson) {
@@ -27,10 +32,9 @@ public final class Peer {
     public static void main(String[] args) throws Exception {
         // Whatever happens, Redisson's threads must not keep the process alive.
         try {
-            Peer peer = new Peer(connect(args[0], args[1]));
+            Peer peer = new Peer(connect(args[0]));
             System.out.println("ready");
-            var input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
-            for (String line; (line = input.readLine()) != null; ) {
+            for (String line; (line = INPUT.readLine()) != null; ) {
                 System.out.println(peer.obey(line.split(" ")));
             }
         } catch (Throwable failure) {
@@ -40,17 +44,25 @@ public final class Peer {
         System.exit(0);
     }
 
-    private static RedissonClient connect(String url, String layout) {
+    private static RedissonClient connect(String url) {
+        String[] parts = url.split("/");
+        String[] servers =
+                Arrays.stream(parts[2].split(",")).map(it -> "redis://" + it).toArray(String[]::new);
         Config config = new Config();
-        if (layout.equals("standalone")) {
-            config.useSingleServer().setAddress(url);
-        } else {
-            boolean classic = layout.equals("classic-cluster");
-            config.useClusterServers()
-                    .addNodeAddress(url)
+        config.setLockWatchdogTimeout(Long.getLong("lease", config.getLockWatchdogTimeout()));
+        switch (parts[0]) {
+            case "redis:" -> config.useSingleServer().setAddress(url);
+            case "redis+sentinel:" -> config.useSentinelServers()
+                    .addSentinelAddress(servers)
+                    .setMasterName(parts[3])
+                    .setCheckSentinelsList(false)
+                    .setReadMode(ReadMode.MASTER);
+            case "redis+cluster:" -> config.useClusterServers()
+                    .addNodeAddress(servers)
                     .setReadMode(ReadMode.MASTER)
                     .setShardedSubscriptionMode(
-                            classic ? ShardedSubscriptionMode.OFF : ShardedSubscriptionMode.AUTO);
+                            ShardedSubscriptionMode.valueOf(System.getProperty("sharded", "AUTO")));
+            default -> throw new IllegalArgumentException(url);
         }
         return Redisson.create(config);
     }
@@ -66,12 +78,14 @@ public final class Peer {
             case "force" -> {
                 return redisson.getLock(name).forceUnlock();
             }
+            case "campaign" -> Campaign.run(redisson.getFencedLock(name), INPUT);
             case "count" -> {
                 return count(name, words[2], Integer.parseInt(words[3]));
             }
             case "bench" -> {
                 int callers = Integer.parseInt(words[2]);
-                return new Bench(redisson).run(name, callers, Long.parseLong(words[3]));
+                List<String> options = List.of(words).subList(4, words.length);
+                return new Bench(redisson).run(name, callers, Long.parseLong(words[3]), options);
             }
             default -> throw new IllegalArgumentException(words[0]);
         }
