@@ -34,11 +34,12 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
-    #[command(hide = true)]
-    Guard(run::GuardArgs),
 }
 
 fn main() -> ExitCode {
+    if run::is_guard() {
+        return conclude(run::guard(), ExitCode::FAILURE);
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         // The low exit statuses of `run` belong to its child.
@@ -55,7 +56,6 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Run(args) => run::run(*args),
         Command::Beat(args) => run::beat(args),
-        Command::Guard(args) => run::guard(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Status(args) => status::run(args),
         Command::Lock(args) => lock::run(args),
@@ -63,6 +63,10 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Completions { shell } => print_completions(shell),
     };
+    conclude(outcome, failure)
+}
+
+fn conclude(outcome: anyhow::Result<ExitCode>, failure: ExitCode) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         let reader_left = error
             .downcast_ref::<io::Error>()

@@ -27,6 +27,8 @@ pub enum Message {
     /// `None` when the guard was killed.
     Guard(Option<Report>),
     Stall(Event),
+    /// The watchdog has reported a recovery.
+    Recovery,
     /// The job's own `STATUS=` line.
     Status(String),
     Warning(String),

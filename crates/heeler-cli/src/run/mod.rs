@@ -9,8 +9,9 @@ mod ending;
 mod evidence;
 mod guard;
 mod inbox;
+mod incidents;
 mod job;
-mod lease;
+mod lock;
 mod output;
 mod plan;
 mod process;
@@ -20,7 +21,6 @@ mod station;
 mod supervisor;
 mod sys;
 mod terminal;
-mod timing;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -36,9 +36,9 @@ pub use self::args::Args;
 pub use self::beats::{BeatArgs, beat};
 use self::ending::Ending;
 pub use self::ending::OWN_ERROR;
-pub use self::guard::{GuardArgs, guard};
+pub use self::guard::{guard, is_guard};
 use self::inbox::{Inbox, Message, Postbox};
-use self::lease::Turnstile;
+use self::lock::Turnstile;
 use self::output::Output;
 use self::plan::Plan;
 use self::record::{EventLog, TerminationLog};
@@ -92,9 +92,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut supervisor = Supervisor::new(station, turnstile, restarts)?;
 
     let ending = supervisor.supervise().unwrap_or_else(|error| {
-        let station = &supervisor.station;
-        let event = station.event(EventKind::Failed, format_args!("did not run: {error:#}"));
-        Ending::imposed(OWN_ERROR, station.announce(event))
+        let detail = format_args!("did not run: {error:#}");
+        Ending::imposed(OWN_ERROR, supervisor.station.emit(EventKind::Failed, detail))
     });
     take_leave(&mut supervisor.station, &ending, termination_log, has_alerts);
     // Dropping these would flush once more, past the limits above.
@@ -114,22 +113,19 @@ fn follow_events(
     output: &Arc<Output>,
     postbox: &Postbox,
 ) -> Builder {
-    let stalls = postbox.clone();
-    builder = builder.on_event(move |event| {
-        if event.kind() == EventKind::Stall {
-            stalls.post(Message::Stall(event.clone()));
-        }
+    let verdicts = postbox.clone();
+    builder = builder.on_event(move |event| match event.kind() {
+        EventKind::Stall => verdicts.post(Message::Stall(event.clone())),
+        // Our own events belong to no group.
+        EventKind::Recovered if event.group().is_some() => verdicts.post(Message::Recovery),
+        _ => {}
     });
-    let (output, postbox, mut events) = (Arc::clone(output), postbox.clone(), events);
+    let Some(mut log) = events else { return builder };
+    let (output, postbox) = (Arc::clone(output), postbox.clone());
     builder.on_event(move |event| {
-        let tail = Some(event).filter(|event| event.kind().is_alarm()).map(|_| output.tail());
-        let tail = tail.filter(|tail| !tail.is_empty());
-        if let Some(complaint) = events.as_mut().and_then(|log| log.append(event, tail.as_deref()))
-        {
+        let tail = event.kind().is_alarm().then(|| output.tail()).filter(|tail| !tail.is_empty());
+        if let Some(complaint) = log.append(event, tail.as_deref()) {
             postbox.offer(Message::Warning(complaint));
-        }
-        if let Some(tail) = tail.filter(|_| event.diagnosis().is_some() && !output::is_one_log()) {
-            record::print_last_output(event.watch(), &tail);
         }
     })
 }
@@ -141,7 +137,7 @@ fn take_leave(
     log: Option<TerminationLog>,
     has_alerts: bool,
 ) {
-    if let Some(Err(error)) = log.map(|mut log| log.write(ending, &station.output.tail())) {
+    if let Some(Err(error)) = log.map(|mut log| log.write(ending)) {
         station.emit(EventKind::Warning, format_args!("has no termination log: {error}"));
     }
     // A job that ended by itself loses nothing to a slow reader.

@@ -11,11 +11,11 @@ use rustix::fs::{Access, access};
 use super::args::{Args, OnStall, Restart};
 use super::beats::{Limits, Source};
 use super::guard::Environment;
+use super::lock::Timing;
 use super::output::Interest;
-use super::timing::Timing;
 
 /// What systemd gives a service that it has asked to stop.
-const DEFAULT_SHUTDOWN_TIME: Duration = Duration::from_secs(90);
+pub const DEFAULT_SHUTDOWN_TIME: Duration = Duration::from_secs(90);
 
 /// How each run of the job goes.
 pub struct Plan {

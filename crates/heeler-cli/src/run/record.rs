@@ -6,12 +6,17 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
 
 use anyhow::Context;
 use heeler::Event;
 
 use super::ending::Ending;
+use super::inbox::spawn;
+use super::output::is_one_log;
 
+const PRINT_TIME: Duration = Duration::from_millis(100);
 const KUBERNETES_LOG: &str = "/dev/termination-log";
 const MAX_TERMINATION_BYTES: usize = 4096;
 const MAX_TERMINATION_OUTPUT: usize = 1024;
@@ -58,15 +63,27 @@ fn open_to_append(path: &Path) -> io::Result<File> {
     File::options().append(true).create(true).mode(0o640).open(path)
 }
 
-/// Puts the end of the job's output beside a diagnosis, for when stdout goes to another log.
+/// Puts the end of the job's output ahead of a report, where stdout goes to another log.
 pub fn print_last_output(name: &str, output: &str) {
+    static WRITER: Mutex<()> = Mutex::new(());
+    if output.is_empty() || is_one_log() {
+        return;
+    }
     let mut text = format!("heeler: the last output of {name:?}:\n");
     for line in output.lines() {
         text += "  | ";
         text.extend(line.chars().filter(|c| *c == '\t' || !c.is_control()));
         text.push('\n');
     }
-    let _ = io::stderr().write_all(text.as_bytes());
+    // A stderr that is not being read must cost neither the stop's time nor more than one thread.
+    let (writing, written) = mpsc::channel::<()>();
+    let _ = spawn("heeler-tail", move || {
+        if let Ok(_alone) = WRITER.try_lock() {
+            let _ = io::stderr().write_all(text.as_bytes());
+        }
+        drop(writing);
+    });
+    let _ = written.recv_timeout(PRINT_TIME);
 }
 
 /// Where Kubernetes looks for the reason that a container ended.
@@ -87,11 +104,13 @@ impl TerminationLog {
     }
 
     /// A job that ended by itself keeps any message that it left here.
-    pub fn write(&mut self, ending: &Ending, output: &str) -> io::Result<()> {
+    pub fn write(&mut self, ending: &Ending) -> io::Result<()> {
         let Some(verdict) = &ending.verdict else { return Ok(()) };
         if ending.is_natural && self.0.metadata()?.len() > 0 {
             return Ok(());
         }
+        // A pod's status travels further than its logs, so this follows `--alert-output`.
+        let output = verdict.output().unwrap_or_default();
         let start = (output.len().saturating_sub(MAX_TERMINATION_OUTPUT)..output.len())
             .find(|&start| output.is_char_boundary(start));
         let output = start.map(|start| format!("last output:\n{}\n", &output[start..]));

@@ -2,13 +2,15 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use heeler::systemd::Notifier;
 use heeler::{Event, EventKind, Watchdog};
 use rustix::process::Signal;
 
+use super::ending::Ending;
 use super::inbox::{Inbox, Message};
+use super::incidents::Incidents;
 use super::output::Output;
 use super::plan::Plan;
 use super::terminal::Terminal;
@@ -19,6 +21,7 @@ pub struct Station {
     pub inbox: Inbox,
     pub output: Arc<Output>,
     pub terminal: Option<Terminal>,
+    pub incidents: Incidents,
     /// The signal that asked us to end. No run starts after it.
     pub shutdown: Option<Signal>,
     manager: Notifier,
@@ -40,6 +43,7 @@ impl Station {
             inbox,
             output,
             terminal: Terminal::open(),
+            incidents: Incidents::default(),
             shutdown: None,
             manager,
             next_feed: Instant::now(),
@@ -55,15 +59,33 @@ impl Station {
         event
     }
 
-    pub fn emit(&self, kind: EventKind, detail: impl Display) {
-        self.announce(self.event(kind, detail));
+    /// Reports an event about the job, and hands it back.
+    pub fn emit(&mut self, kind: EventKind, detail: impl Display) -> Event {
+        self.announce(self.event(kind, detail))
     }
 
-    /// Reports `event`, and hands it back.
-    pub fn announce(&self, event: Event) -> Event {
+    pub fn announce(&mut self, event: Event) -> Event {
         let _ = self.manager.status(&event.headline().to_string());
+        self.incidents.handle_announcement(event.kind());
         self.dog.emit(event.clone());
         event
+    }
+
+    /// Closes our alarms, now that the job is another host's. We may never run it again.
+    pub fn hand_incidents_over(&mut self) {
+        if self.incidents.needs_own_recovery() {
+            self.emit(EventKind::Recovered, "is left to the host that holds the lock");
+        }
+        if self.incidents.has_abandoned_watch()
+            && let Ok(successor) = self.dog.watch_task(&self.plan.name, Duration::from_secs(1))
+        {
+            successor.finish();
+        }
+    }
+
+    /// How we end when a signal came while there was no job.
+    pub fn interruption(&self) -> Ending {
+        Ending::by_signal(self.shutdown.unwrap_or(Signal::TERM))
     }
 
     pub fn tell_ready(&mut self) {
@@ -87,11 +109,22 @@ impl Station {
             }
             self.next_feed
         });
-        match self.inbox.receive(until.into_iter().chain(next_feed).min())? {
+        let message = self.inbox.receive(until.into_iter().chain(next_feed).min())?;
+        self.take_note(message)
+    }
+
+    /// Does what is the same with or without a job, and hands back a message that asks for more.
+    fn take_note(&mut self, message: Message) -> Option<Message> {
+        match message {
             Message::Wake => {}
-            Message::Warning(detail) => self.emit(EventKind::Warning, detail),
+            Message::Warning(detail) => _ = self.emit(EventKind::Warning, detail),
             Message::Status(text) => _ = self.manager.status(&text),
-            message => return Some(message),
+            Message::Recovery => self.incidents.handle_recovery(),
+            Message::Stall(_) => {
+                self.incidents.handle_stall();
+                return Some(message);
+            }
+            Message::Signal(_) | Message::Guard(_) => return Some(message),
         }
         None
     }
@@ -107,7 +140,11 @@ impl Station {
             if let Some(value) = probe() {
                 return Some(value);
             }
-            if until.is_some_and(|until| Instant::now() >= until) || self.is_told_to_end(until) {
+            if until.is_some_and(|until| Instant::now() >= until) {
+                return None;
+            }
+            let message = self.receive(until);
+            if self.handle_without_job(message) {
                 return None;
             }
         }
@@ -123,24 +160,15 @@ impl Station {
     /// Reads the messages that are waiting, and says whether any signal has asked us to end.
     pub fn has_to_end(&mut self) -> bool {
         while let Some(message) = self.inbox.receive(Some(Instant::now())) {
+            let message = self.take_note(message);
             self.handle_without_job(message);
         }
         self.shutdown.is_some()
     }
 
-    fn is_told_to_end(&mut self, until: Option<Instant>) -> bool {
-        self.receive(until).is_some_and(|message| self.handle_without_job(message))
-    }
-
-    fn handle_without_job(&mut self, message: Message) -> bool {
-        let received = match message {
-            Message::Signal(received) => received,
-            Message::Warning(detail) => {
-                self.emit(EventKind::Warning, detail);
-                return false;
-            }
-            _ => return false,
-        };
+    /// Says whether the message asks us to end.
+    fn handle_without_job(&mut self, message: Option<Message>) -> bool {
+        let Some(Message::Signal(received)) = message else { return false };
         let is_final = match received.signal {
             Signal::TERM | Signal::INT | Signal::QUIT => true,
             // Without a terminal it means "reload", which should not end a standby.

@@ -12,7 +12,7 @@ use super::beats::Pulse;
 use super::ending::{self, Ending};
 use super::guard::Environment;
 use super::job::{Outcome, Run, Tree};
-use super::lease::{Claim, Lease, Parting, Turnstile};
+use super::lock::{Claim, Parting, Turn, Turnstile};
 use super::process::Process;
 use super::restart::{Next, Restarts};
 use super::station::Station;
@@ -51,18 +51,14 @@ impl Supervisor {
         {
             return Ok(ending);
         }
-        let mut incidents = Incidents::default();
         loop {
-            let lease = match self.turnstile.as_mut().map(|it| it.enter(&mut self.station)) {
+            let claim = self.turnstile.as_mut().map(|it| it.enter(&mut self.station));
+            let turn = match claim.transpose()? {
                 None => None,
-                Some(claim) => match claim? {
-                    Claim::Held(lease) => Some(lease),
-                    Claim::Denied(ending) => return Ok(ending),
-                },
+                Some(Claim::Held(turn)) => Some(turn),
+                Some(Claim::Denied(ending)) => return Ok(ending),
             };
-            let outcome = self.run_once(lease, &mut incidents.needs_recovery)?;
-            incidents.record(&outcome, self.station.plan.beats.is_some());
-            let Outcome { ending, tree, worked_for, .. } = outcome;
+            let Outcome { ending, tree, worked_for } = self.run_once(turn)?;
             if self.station.shutdown.is_some() || tree != Tree::Gone || ending.is_final() {
                 return Ok(ending);
             }
@@ -86,41 +82,36 @@ impl Supervisor {
     }
 
     /// Tries what a start needs, so that a standby does not learn of a fault only at a failover.
-    fn rehearse(&self) -> anyhow::Result<Option<Ending>> {
-        let (station, plan) = (&self.station, &self.station.plan);
+    fn rehearse(&mut self) -> anyhow::Result<Option<Ending>> {
+        let plan = &self.station.plan;
         if let Some((source, limits)) = &plan.beats {
             source.prepare(*limits, &Pulse::default(), &mut Environment::default())?;
         }
-        Ok(plan.find_program().err().map(|error| {
-            let (status, detail) = ending::failed_start(&plan.command[0], &error);
-            Ending::imposed(status, station.announce(station.event(EventKind::Failed, detail)))
-        }))
+        let Err(error) = plan.find_program() else { return Ok(None) };
+        let (status, detail) = ending::failed_start(&plan.command[0], &error);
+        Ok(Some(Ending::imposed(status, self.station.emit(EventKind::Failed, detail))))
     }
 
     /// The lock is released only once the tree is known to be gone. Otherwise it has to expire.
-    fn run_once(
-        &mut self,
-        lease: Option<Lease>,
-        needs_recovery: &mut bool,
-    ) -> anyhow::Result<Outcome> {
+    fn run_once(&mut self, turn: Option<Turn>) -> anyhow::Result<Outcome> {
         let outcome = if self.station.has_to_end() {
-            let ending = Ending::by_signal(self.station.shutdown.unwrap_or(Signal::TERM));
-            Ok(Outcome { ending, tree: Tree::Gone, worked_for: Duration::ZERO, has_stalled: false })
+            let ending = self.station.interruption();
+            Ok(Outcome { ending, tree: Tree::Gone, worked_for: Duration::ZERO })
         } else {
-            Run::start(&mut self.station, lease.as_ref()).map(|run| run.supervise(needs_recovery))
+            Run::start(&mut self.station, turn.as_ref().map(|turn| &turn.lease)).map(Run::supervise)
         };
         let is_clear = match outcome.as_ref().map(|outcome| outcome.tree) {
             Ok(Tree::Gone) | Err(_) => true,
             Ok(Tree::Undying) => false,
             Ok(Tree::Unguarded) => self.kill_strays(),
         };
-        if let Some((turnstile, lease)) = self.turnstile.as_mut().zip(lease).filter(|_| is_clear) {
+        if let Some((turnstile, turn)) = self.turnstile.as_mut().zip(turn).filter(|_| is_clear) {
             let parting = match outcome.as_ref().map(|outcome| outcome.ending.status) {
                 _ if self.station.shutdown.is_some() => Parting::Interrupted,
                 Ok(0) => Parting::Succeeded,
                 _ => Parting::Failed,
             };
-            turnstile.leave(lease, parting, &mut self.station);
+            turnstile.leave(turn, parting, &mut self.station);
         }
         outcome
     }
@@ -147,25 +138,4 @@ fn has_children() -> bool {
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     let of_any_kind = WaitIdOptions::from_bits_retain(libc::__WALL as _);
     waitid(WaitId::All, peek | of_any_kind).err() != Some(Errno::CHILD)
-}
-
-/// Which failures the next run has to close itself.
-///
-/// A first beat closes the stall or the failure that began a bad streak, but not a failure that
-/// followed a stall, and a job without beats has nothing to close any.
-#[derive(Default)]
-struct Incidents {
-    has_open_stall: bool,
-    needs_recovery: bool,
-}
-
-impl Incidents {
-    fn record(&mut self, outcome: &Outcome, has_beats: bool) {
-        self.has_open_stall &= outcome.worked_for.is_zero();
-        self.has_open_stall |= outcome.has_stalled;
-        let verdict = outcome.ending.verdict.as_ref().map(heeler::Event::kind);
-        self.needs_recovery = verdict.is_some()
-            && (self.needs_recovery
-                || (verdict == Some(EventKind::Failed) && (!has_beats || self.has_open_stall)));
-    }
 }

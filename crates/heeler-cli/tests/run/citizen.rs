@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, tcgetattr};
 use testkit::child::Process;
+use testkit::http::Recorder;
 use testkit::redis::Server;
 use testkit::{PATIENCE, free_port, wait_until};
 
@@ -69,7 +70,7 @@ fn signals_are_passed_on_and_sigterm_ends_the_restarts() {
 
 #[test]
 fn a_job_that_is_winding_down_owes_no_beats_but_may_send_them() {
-    let script = "trap 'sleep 3; systemd-notify STOPPING=1; exit' TERM
+    let script = "trap 'sleep 3; systemd-notify STOPPING=1; exit $?' TERM
         while :; do systemd-notify WATCHDOG=1; echo ready; sleep 0.02; done";
     let lab = Lab::new();
     let mut heeler = lab.shell("--beat notify --grace 2s --start-grace 30s", script);
@@ -205,13 +206,70 @@ fn under_systemd_a_standby_is_ready_and_feeds_the_watchdog() {
 fn the_verdict_goes_to_the_termination_log() {
     let lab = Lab::new();
     let options = "--beat output --grace 200ms --start-grace 30s --termination-log verdict";
-    lab.shell(options, "printf '%3000s\\n' 完; sleep 300").wait();
-    let verdict = fs::read_to_string(lab.path("verdict")).unwrap();
-    assert!(verdict.starts_with("heeler: stall:") && verdict.ends_with("完\n"), "{verdict}");
-    assert!(verdict.len() <= 4096);
+    let hook = Recorder::start();
+    for sharing in [String::new(), format!("--alert-output --alert webhook={}", hook.url("/"))] {
+        lab.shell(&format!("{options} {sharing}"), "printf '%3000s\\n' 完; sleep 300").wait();
+        let verdict = fs::read_to_string(lab.path("verdict")).unwrap();
+        assert!(verdict.starts_with("heeler: stall:") && verdict.len() <= 4096, "{verdict}");
+        assert_eq!(verdict.ends_with("完\n"), !sharing.is_empty(), "{verdict}");
+    }
 
     lab.shell("--termination-log verdict", "echo its own words > verdict; exit 1").wait();
     assert_eq!(lab.lines("verdict"), ["its own words"]);
+}
+
+fn request(port: u16, path: &str) -> ureq::RequestBuilder<ureq::typestate::WithoutBody> {
+    let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+    agent.get(format!("http://127.0.0.1:{port}{path}"))
+}
+
+#[test]
+fn a_token_guards_the_stacks_and_not_the_probes() {
+    let (lab, port) = (Lab::new(), free_port());
+    let token = "a-token-that-is-long-enough";
+    fs::write(lab.path("token"), format!("{token}\n")).unwrap();
+    let options =
+        format!("--beat file --grace 50ms --on-stall report --listen {port} --token-file token");
+    let _heeler = lab.start(&options, &["sleep", "300"]);
+    lab.event("stall");
+    assert!(request(port, "/metrics").call().is_ok());
+    assert!(matches!(request(port, "/status").call(), Err(ureq::Error::StatusCode(401))));
+    wait_until("the stack on the page", || {
+        let answer =
+            request(port, "/status").header("Authorization", format!("Bearer {token}")).call();
+        answer.unwrap().body_mut().read_to_string().unwrap().contains("nanosleep")
+    });
+}
+
+#[test]
+fn a_user_who_is_not_root_gets_the_stack_and_the_stop() {
+    let lab = Lab::new();
+    lab.open_to_all();
+    // Open files lead to the programs, whose directories the user may not be able to enter.
+    let script = format!(
+        r#"exec {} /dev/fd/3 run --events events --beat file --grace 300ms --start-grace 30s \
+            --kill-after 100ms -- sh -c "$0" 3< $HEELER 4< {}"#,
+        *WITHOUT_ROOT, *C_JOB
+    );
+    let job = format!("{LITTER} id -u > user; /dev/fd/3 beat; /dev/fd/4 lock");
+    assert_eq!(status(&mut Process::spawn(&mut lab.program(&["sh", "-c", &script, &job]))), 124);
+    assert_ne!(lab.lines("user"), ["0"]);
+    assert_mentions(&lab.event("stall")["summary"], "waiting on a lock");
+    assert!(!exists(lab.pid("deaf")) && !exists(lab.pid("far")));
+}
+
+#[test]
+fn a_job_that_gives_up_root_can_still_beat() {
+    for (kind, beat) in
+        [("file", "touch $HEELER_BEAT_FILE"), ("notify", "systemd-notify WATCHDOG=1")]
+    {
+        let lab = Lab::new();
+        lab.open_to_all();
+        let script = format!("exec {} sh -c '{beat}; sleep 300'", *WITHOUT_ROOT);
+        let mut heeler =
+            lab.shell(&format!("--beat {kind} --grace 200ms --start-grace 1m"), &script);
+        assert_eq!(status(&mut heeler), 124, "{kind}");
+    }
 }
 
 #[test]
@@ -222,8 +280,7 @@ fn the_listener_follows_the_job() {
     );
     let _heeler =
         lab.shell(&options, "until [ -e go ]; do sleep 0.02; done; $HEELER beat; sleep 300");
-    let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
-    let get = |path| agent.get(format!("http://127.0.0.1:{port}{path}")).call();
+    let get = |path| request(port, path).call();
     lab.event("started");
     assert!(get("/healthz").is_ok() && get("/readyz").is_err());
 

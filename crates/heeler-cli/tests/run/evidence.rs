@@ -38,7 +38,7 @@ fn a_wait_for_a_lock_names_its_function() {
     for job in [&*C_JOB, &*RUST_JOB] {
         let stall = stall_of(&[job, "lock"]);
         assert_eq!(stall["cause"], "blocked");
-        assert_mentions(&stall["summary"], "lock (futex");
+        assert_mentions(&stall["summary"], "waiting on a lock");
         assert_mentions(&stall["frames"], "take_ledger");
     }
 }
@@ -88,8 +88,7 @@ fn never_starting_reads_differently_from_stalling() {
 
     let mut heeler = lab.shell(&format!("{WATCHED} --name import"), "echo row 7; sleep 300");
     assert_eq!(status(&mut heeler), 124);
-    assert_mentions(heeler.stderr(), r#"stall: "import" has made no progress"#);
-    assert_mentions(heeler.stderr(), "| row 7");
+    assert_mentions(heeler.stderr(), "| row 7\nheeler: stall: \"import\" has made no progress");
     assert!(!heeler.stderr().contains("last beat at"), "that would be a place in heeler");
     assert_eq!(lab.events("stall")[1]["output"], "row 7");
 }
@@ -144,12 +143,9 @@ fn a_jvm_whose_polling_thread_dies_gets_one_alert_one_restart_and_one_recovery()
     heeler.signal(rustix::process::Signal::TERM);
     heeler.wait();
 
-    let alerts: Vec<_> = hook.requests().iter().map(|request| request.json()).collect();
-    assert_eq!(
-        alerts.iter().map(|alert| &alert["event"]).collect::<Vec<_>>(),
-        ["stall", "recovered"]
-    );
-    assert_mentions(&alerts[0]["notes"], "Poller.main");
+    let alerts = hook.requests();
+    assert_eq!(words(&alerts), ["stall", "recovered"]);
+    assert_mentions(&alerts[0].json()["notes"], "Poller.main");
     assert_eq!([lab.events("restarting").len(), lab.events("recovered").len()], [1, 1]);
 }
 

@@ -2,14 +2,16 @@
 
 use std::fs;
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 use testkit::child::Process;
+use testkit::http::Request;
 use testkit::{wait_for, wait_until};
 
 pub const HEELER: &str = env!("CARGO_BIN_EXE_heeler");
@@ -26,6 +28,12 @@ pub static C_JOB: LazyLock<String> = LazyLock::new(|| compile("cc", "-O2", "stuc
 pub static RUST_JOB: LazyLock<String> = LazyLock::new(|| compile("rustc", "-O", "stuck.rs", "-o"));
 pub static JAVA_CLASSES: LazyLock<String> =
     LazyLock::new(|| compile("javac", "-g", "Poller.java", "-d"));
+
+/// Put before a command, it runs that as a user who is not root.
+pub static WITHOUT_ROOT: LazyLock<&str> = LazyLock::new(|| match geteuid().is_root() {
+    true => "setpriv --reuid=65534 --regid=65534 --clear-groups --pdeathsig=keep",
+    false => "",
+});
 
 fn compile(compiler: &str, flag: &str, source: &str, output_flag: &str) -> String {
     let built = format!("{}/{}", env!("CARGO_TARGET_TMPDIR"), source.replace('.', "-"));
@@ -81,6 +89,10 @@ impl Lab {
         self.0.path().join(name)
     }
 
+    pub fn open_to_all(&self) {
+        fs::set_permissions(&self.0, fs::Permissions::from_mode(0o777)).unwrap();
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.path(name).exists()
     }
@@ -123,6 +135,11 @@ impl Lab {
 #[track_caller]
 pub fn status(process: &mut Process) -> i32 {
     process.wait().code().expect("an exit, and not a signal")
+}
+
+/// The event of each alert that a webhook got.
+pub fn words(alerts: &[Request]) -> Vec<Value> {
+    alerts.iter().map(|alert| alert.json()["event"].clone()).collect()
 }
 
 /// True of a zombie too.

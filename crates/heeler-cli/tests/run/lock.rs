@@ -39,8 +39,15 @@ impl Site {
         self.lab.wait_for_lines("fences", 1);
         let standby =
             self.host("--lease 3s", &format!("{ALONE} echo $HEELER_FENCE >> fences; sleep 300"));
-        self.lab.event("standby");
+        self.wait_for_a_subscriber();
         (holder, standby)
+    }
+
+    /// Until then, a holder does not know that anyone is waiting.
+    fn wait_for_a_subscriber(&self) {
+        wait_until("a subscriber", || {
+            !self.store.query::<Vec<String>>(&["PUBSUB", "CHANNELS"]).is_empty()
+        });
     }
 
     #[track_caller]
@@ -145,15 +152,64 @@ fn a_lost_lock_is_one_alert_and_taking_it_again_resolves_it() {
     site.lab.wait_for_lines("fences", 1);
     site.store.query::<()>(&["FLUSHALL"]);
     site.assert_clean_takeover();
-    let alerts = hook.wait_for_requests(2);
-    assert_eq!(
-        alerts.iter().map(|alert| alert.json()["event"].clone()).collect::<Vec<_>>(),
-        ["lock_lost", "lock_acquired"]
-    );
+    assert_eq!(words(&hook.wait_for_requests(2)), ["lock_lost", "lock_acquired"]);
     assert_eq!(
         [site.lab.events("lock_lost").len(), site.lab.events("lock_acquired").len()],
         [1, 2]
     );
+}
+
+#[test]
+fn a_host_that_has_handed_over_resolves_its_alert() {
+    let cases = [
+        ("--beat output --grace 1s --start-grace 30s", "sleep 300", "stall"),
+        ("--beat output --grace 1m", "exit 1", "failed"),
+        ("", "exit 1", "failed"),
+    ];
+    for (options, fault, alarm) in cases {
+        let (site, hook) = (Site::new(), Recorder::start());
+        let options = format!("{options} --restart always --alert webhook={}", hook.url("/"));
+        let job = format!("until [ -e go ]; do echo; sleep 0.05; done; {fault}");
+        let _first = site.host(&options, &job);
+        site.lab.event("started");
+        let _second = site.host("", "sleep 300");
+        site.wait_for_a_subscriber();
+        site.lab.touch("go");
+        assert_eq!(words(&hook.wait_for_requests(2)), [alarm, "recovered"]);
+        assert_eq!([site.lab.events("started").len(), site.lab.events("recovered").len()], [2, 1]);
+    }
+}
+
+#[test]
+fn while_the_store_is_down_no_host_runs_the_job_and_the_alert_stays_open() {
+    let (mut site, hook) = (Site::new(), Recorder::start());
+    let options = format!("--lease 2s --restart on-failure --alert webhook={}", hook.url("/"));
+    let mut heeler = site.host(&options, "[ -e ran ] || { touch ran; sleep 300; }");
+    wait_until("the job", || site.lab.has("ran"));
+    site.store.stop();
+    heeler.wait_for_text("cannot take its lock");
+    assert_eq!((hook.requests().len(), site.lab.events("standby").len()), (1, 0));
+
+    site.store.restart();
+    assert_eq!(status(&mut heeler), 0);
+    assert_eq!(hook.requests().len(), 2, "one alert and one resolve");
+}
+
+#[test]
+fn hosts_that_are_stopped_together_leave_the_lock_free() {
+    let site = Site::new();
+    for _ in 0..10 {
+        let holder = site.host("--lease 5m", "echo ready; exec sleep 300");
+        holder.wait_for_text("ready");
+        let mut hosts = [holder, site.host("--lease 5m", "exec sleep 300")];
+        site.wait_for_a_subscriber();
+        hosts[0].signal(Signal::TERM);
+        // About when the lock changes hands.
+        std::thread::sleep(Duration::from_micros(fastrand::u64(..20_000)));
+        hosts[1].signal(Signal::TERM);
+        hosts.iter_mut().for_each(|host| assert_eq!(status(host), 143));
+        assert!(!site.store.query::<bool>(&["EXISTS", "orders"]));
+    }
 }
 
 #[test]

@@ -64,5 +64,6 @@ fn help_and_completions_know_the_options() {
         let mut heeler = Process::spawn(Lab::new().program(&[HEELER]).args(words));
         assert_eq!(status(&mut heeler), 0);
         assert_mentions(heeler.stdout(), expected);
+        assert!(!heeler.stdout().contains("guard"), "it is not for people to start");
     }
 }

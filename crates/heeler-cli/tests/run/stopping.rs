@@ -17,9 +17,9 @@ fn a_stall_stops_the_whole_tree_and_no_other_process() {
     let lab = Lab::new();
     // The bystanders share heeler's group and session, one is its child, and one is an orphan.
     let wrapper = format!(
-        r#"linger() {{ until [ -e finish ] || [ ! -d "$PWD" ]; do sleep 0.02; done; echo >> lived; }}
-        linger > /dev/null 2>&1 &
-        (sleep 0.1; linger &) > /dev/null 2>&1 &
+        r#"linger() {{ exec > /dev/null 2>&1; until [ -e finish ] || [ ! -d "$PWD" ]; do sleep 0.02; done; echo >> lived; }}
+        linger &
+        (sleep 0.1; linger &) &
         exec $HEELER run {WATCHED} -- sh -c "$0""#
     );
     let job = format!("{LITTER} trap 'touch had-term; exit' TERM; echo; sleep 300 & wait");

@@ -1,6 +1,6 @@
 //! What the sources of beats share: a thread that ends with its run, and a private place to meet.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
@@ -77,6 +77,8 @@ impl Lifeline {
 pub struct Rendezvous {
     directory: TempDir,
     path: PathBuf,
+    /// systemd-tmpfiles leaves a locked directory alone, however old it is.
+    _locked: File,
 }
 
 impl Rendezvous {
@@ -87,7 +89,9 @@ impl Rendezvous {
             .context("cannot create a directory for beats (set TMPDIR to a writable one)")?;
         // The hasher's keys come from the system's secure source.
         let path = directory.path().join(format!("{:016x}", RandomState::new().hash_one(())));
-        Ok(Self { directory, path })
+        let locked = File::open(&directory)?;
+        let _ = locked.try_lock_shared();
+        Ok(Self { directory, path, _locked: locked })
     }
 
     pub fn directory(&self) -> &Path {

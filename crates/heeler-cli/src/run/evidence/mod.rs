@@ -12,6 +12,8 @@ use super::beats::Pulse;
 use super::guard::{Environment, Guard};
 use super::output::Output;
 use super::process::Process;
+use super::record;
+use super::station::Station;
 
 /// All that gathering evidence may delay a stop by.
 pub const TIME_LIMIT: Duration = Duration::from_secs(5);
@@ -50,19 +52,37 @@ impl Runtime {
 }
 
 /// Everything that can be asked about one run of the job.
-#[derive(Clone)]
 pub struct Witness {
-    pub guard: Arc<Guard>,
+    name: String,
+    guard: Arc<Guard>,
     pub output: Arc<Output>,
-    pub pulse: Pulse,
+    pulse: Pulse,
     /// For the tools that we run.
-    pub environment: Environment,
+    environment: Environment,
+    will_stop: bool,
     /// Whether running threads may be interrupted for their stacks.
-    pub attach: bool,
+    attach: bool,
 }
 
 impl Witness {
+    /// `will_stop` says that the job is stopped afterwards, so that it does no harm to interrupt it.
+    pub fn new(station: &Station, guard: &Arc<Guard>, pulse: &Pulse, will_stop: bool) -> Self {
+        Self {
+            name: station.plan.name.clone(),
+            guard: Arc::clone(guard),
+            output: Arc::clone(&station.output),
+            pulse: pulse.clone(),
+            environment: station.plan.environment.clone(),
+            will_stop,
+            attach: will_stop || station.plan.attach,
+        }
+    }
+
     pub fn diagnose(&self) -> Diagnosis {
+        if self.will_stop {
+            self.pulse.condemn();
+            record::print_last_output(&self.name, &self.output.tail());
+        }
         let deadline = Instant::now() + DUMP_TIME_LIMIT;
         let was_held_up = self.output.is_held_up();
         let tree = self.guard.tree(MAX_PROCESSES);

@@ -1,11 +1,11 @@
 //! The guard process itself: one thread that starts a job, and ends when its whole tree has.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
-use std::io;
+use std::ffi::CString;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::{env, io};
 
 use anyhow::{Context, bail};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -21,19 +21,18 @@ use super::schedule::{Schedule, Step};
 use crate::run::process::Process;
 use crate::run::sys::{self, Alarm, SignalQueue, SignalSet, Tripwire, uptime};
 
+pub const NAME: &str = "heeler-guard";
 const SURVIVORS_NAMED: usize = 16;
 
-/// Keep one job for `heeler run`, which starts this by itself
-#[derive(clap::Args)]
-pub struct GuardArgs {
-    #[arg(last = true, required = true)]
-    command: Vec<OsString>,
+/// Whether a supervisor started this process as a guard.
+pub fn is_guard() -> bool {
+    env::args_os().next().is_some_and(|name| name == NAME)
 }
 
-/// Runs as the guard. Standard input is the socket to the supervisor.
-pub fn guard(args: GuardArgs) -> anyhow::Result<ExitCode> {
+/// Runs as the guard. The arguments are the job, and standard input is the socket to the supervisor.
+pub fn guard() -> anyhow::Result<ExitCode> {
     SignalSet::all().block();
-    rustix::thread::set_name(c"heeler-guard")?;
+    rustix::thread::set_name(&CString::new(NAME)?)?;
     set_child_subreaper(Some(getpid()))?;
     let myself = Process::myself()?;
     let signals = SignalQueue::new(SignalSet::of([Signal::CHILD, Signal::CONT]))?;
@@ -46,7 +45,7 @@ pub fn guard(args: GuardArgs) -> anyhow::Result<ExitCode> {
     if terms.deadline.is_some_and(|deadline| deadline.term_at <= uptime()) {
         report(&Report::Expired);
     } else {
-        match start(&args.command, stdio, &terms) {
+        match start(stdio, &terms) {
             Ok(job) => Keeper::new(myself, job, &terms)?.keep(&signals, &alarm)?,
             Err(error) => {
                 let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
@@ -64,10 +63,11 @@ fn report(report: &Report) {
 }
 
 /// Starts the job, and leaves the supervisor's process group so as to survive its SIGKILL.
-fn start(words: &[OsString], stdio: [OwnedFd; 3], terms: &Terms) -> io::Result<Pid> {
+fn start(stdio: [OwnedFd; 3], terms: &Terms) -> io::Result<Pid> {
     let [input, output, errors] = stdio;
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).stdin(input).stdout(output).stderr(errors);
+    let mut words = env::args_os().skip(1);
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words).stdin(input).stdout(output).stderr(errors);
     sys::unblock_signals_in(&mut command);
     if !terms.share_group {
         setpgid(None, None)?;

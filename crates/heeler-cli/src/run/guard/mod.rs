@@ -1,7 +1,7 @@
 //! Running a command under a guard: a second, small process that owns the command's tree.
 //!
 //! ```text
-//! heeler run ── heeler guard ── job ── the job's children
+//! heeler run ── heeler-guard ── job ── the job's children
 //! ```
 //!
 //! The guard adopts every orphan below it, so its descendants are exactly the job's, and it alone
@@ -25,7 +25,7 @@ use anyhow::{Context, bail};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::Signal;
 
-pub use keeper::{GuardArgs, guard};
+pub use keeper::{guard, is_guard};
 pub use protocol::{Deadline, Order, Report, Terms};
 
 use super::process::Process;
@@ -60,7 +60,7 @@ impl Guard {
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         // This path still leads to our own code after an upgrade has replaced the file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("heeler").args(["guard", "--"]).args(words);
+        command.arg0(keeper::NAME).args(words);
         command.stdin(theirs).stdout(Stdio::null());
         for (name, value) in &environment.0 {
             match value {

@@ -164,4 +164,89 @@ mod tests {
         assert_eq!(reports, [&(6000, ReportSurvivors)]);
         assert!((3600..3700).contains(&steps.len()), "{}", steps.len());
     }
+
+    /// What a guard owes, worked out from all that it has been told.
+    #[derive(Default)]
+    struct Debts {
+        deadline: Option<Deadline>,
+        terms: Vec<Duration>,
+        kills: Vec<Duration>,
+    }
+
+    #[test]
+    fn seeded_orders_and_late_wakings_never_make_a_signal_early_or_late() {
+        for seed in 0..testkit::rounds(3_000) {
+            simulate(seed);
+        }
+    }
+
+    fn simulate(seed: u64) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let kill_after = ms(random.choice([0, 1, 50, 400, 3000]).unwrap());
+        let ending_at = |term_at| Deadline { term_at, kill_at: term_at + kill_after };
+        let deadline = random.bool().then(|| ending_at(ms(random.u64(..2000))));
+        let mut schedule = Schedule::new(&Terms { kill_after, deadline, share_group: false });
+        let mut debts = Debts { deadline, ..Debts::default() };
+        let (mut now, mut has_exited) = (Duration::ZERO, false);
+        let mut taken: Vec<(Duration, Step)> = Vec::new();
+
+        for _ in 0..200 {
+            // It wakes for its alarm or for an order, unless it was frozen.
+            let order_at = now + ms(random.u64(..700));
+            now = schedule.next().map_or(order_at, |alarm| alarm.min(order_at));
+            now += ms(if random.u8(..20) == 0 { random.u64(..4000) } else { 0 });
+            let stop = match random.u8(..100) {
+                0..60 => {
+                    let later = ending_at(now + ms(random.u64(600..2000)));
+                    schedule.handle_extension(later);
+                    debts.deadline = debts.deadline.and(Some(later));
+                    None
+                }
+                60 => {
+                    schedule.handle_kill(now);
+                    debts.kills.push(now);
+                    None
+                }
+                61..63 => {
+                    schedule.handle_stop(now);
+                    debts.kills.is_empty().then_some(now)
+                }
+                63 if !std::mem::replace(&mut has_exited, true) => {
+                    schedule.handle_job_exit(now);
+                    Some(now + LINGER)
+                }
+                _ => None,
+            };
+            debts.terms.extend(stop);
+            debts.kills.extend(stop.map(|at| at + kill_after));
+            let expired = debts.deadline.take_if(|deadline| deadline.term_at <= now);
+            debts.terms.extend(expired.filter(|_| debts.kills.is_empty()).map(|it| it.term_at));
+            debts.kills.extend(expired.map(|deadline| deadline.kill_at));
+
+            let steps: Vec<_> = std::iter::from_fn(|| schedule.poll(now)).take(5).collect();
+            let first = |taken: &[(Duration, Step)], step| {
+                taken.iter().find(|(_, it)| *it == step).map(|it| it.0)
+            };
+            let last_kill = taken.iter().rfind(|(_, step)| *step == Kill).map(|(at, _)| *at);
+            taken.extend(steps.iter().map(|&step| (now, step)));
+            let has_had = |step| first(&taken, step).is_some();
+            let is_owed = |times: &[Duration]| times.iter().any(|&at| at <= now);
+            let holds = [
+                steps.len() < 5 && schedule.next().is_none_or(|next| next > now),
+                steps.contains(&ReportExpiry) == expired.is_some(),
+                has_had(Kill) == is_owed(&debts.kills),
+                has_had(Kill) || has_had(Terminate) == is_owed(&debts.terms),
+                last_kill.is_none_or(|at| now < at + SLOWEST_REKILL || steps.contains(&Kill)),
+                has_had(ReportSurvivors)
+                    == first(&taken, Kill).is_some_and(|at| at + SURVIVAL <= now),
+                // It never sleeps through what it owes.
+                (debts.kills.iter().chain(&debts.terms).copied())
+                    .chain(debts.deadline.map(|deadline| deadline.term_at))
+                    .all(|at| {
+                        at <= now || has_had(Kill) || schedule.next().is_some_and(|it| it <= at)
+                    }),
+            ];
+            assert_eq!(holds, [true; 7], "seed {seed} at {now:?}: {taken:?}");
+        }
+    }
 }

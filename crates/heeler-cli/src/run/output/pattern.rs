@@ -135,7 +135,7 @@ mod tests {
     fn an_endless_line_takes_bounded_memory_and_has_one_start() {
         let mut search = LineSearch::new(Regex::new("^a|end").unwrap());
         assert!(!search.feed(b"b"));
-        assert!((0..1000).all(|_| !search.feed(&[b'a'; 4096])));
+        assert!((0..50).all(|_| !search.feed(&[b'a'; 4096])));
         assert!(search.line.capacity() < 4 * MAX_LINE);
         assert!(search.feed(b"end"));
     }

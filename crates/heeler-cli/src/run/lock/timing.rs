@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use super::guard::Deadline;
+use crate::run::guard::Deadline;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 const DEFAULT_KILL_AFTER: Duration = Duration::from_secs(10);

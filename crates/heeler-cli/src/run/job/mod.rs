@@ -1,22 +1,25 @@
 //! One run of the job, from its start until the last process of its tree is gone.
 
+mod launch;
+mod overtime;
+
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use heeler::{Cause, Diagnosis, Event, EventKind, Evidence, format_duration};
+use heeler::{Event, EventKind, format_duration};
 use rustix::process::Signal;
-use rustix::stdio::stdin;
 
-use super::beats::{Limits, Listener, Pulse, Source};
+use self::launch::{Launched, launch};
+use self::overtime::Overtime;
+use super::beats::{Listener, Pulse, Source};
 use super::ending::{self, Ending};
-use super::evidence::{self, Witness};
-use super::guard::{Guard, Order, Report, Terms};
-use super::inbox::{Message, spawn};
-use super::lease::Lease;
+use super::evidence::Witness;
+use super::guard::{Guard, Order, Report};
+use super::inbox::Message;
+use super::lock::Lease;
 use super::station::Station;
 use super::sys::Received;
 
@@ -31,7 +34,6 @@ pub struct Outcome {
     pub tree: Tree,
     /// From its first beat, or from its start if it has no beats, to its last sign of life.
     pub worked_for: Duration,
-    pub has_stalled: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,60 +65,14 @@ pub struct Run<'a> {
     recovered_at: Option<Instant>,
 }
 
-enum Overtime {
-    Never,
-    At(Instant),
-    Diagnosing { until: Instant, result: Receiver<Diagnosis> },
-}
-
 impl<'a> Run<'a> {
     /// After an error, the job has not been started.
     pub fn start(station: &'a mut Station, lease: Option<&'a Lease>) -> anyhow::Result<Self> {
-        let plan = &station.plan;
-        let pulse = Pulse::default();
-        let mut environment = plan.environment.clone();
-        if let Some(fence) = lease.and_then(Lease::fence) {
-            environment.set("HEELER_FENCE", fence.to_string());
-        }
-        let beats = plan.beats.as_ref();
-        let prepared =
-            beats.map(|(source, limits)| source.prepare(*limits, &pulse, &mut environment));
-        let prepared = prepared.transpose()?;
-        let [stdout, stderr] = station.output.begin_run(&pulse, &mut environment);
-
-        let guard = Arc::new(Guard::spawn(&plan.command, &environment)?);
-        let (reporter, postbox) = (Arc::clone(&guard), station.inbox.postbox().clone());
-        spawn("heeler-reports", move || {
-            loop {
-                let report = reporter.next_report();
-                let is_last = matches!(report, None | Some(Report::Gone));
-                postbox.post(Message::Guard(report));
-                if is_last {
-                    break;
-                }
-            }
-        })?;
-        let mut listener = None;
-        if let Some((prepared, (_, limits))) = prepared.zip(beats) {
-            watch(station, limits, witness(station, &guard, &pulse, plan.stops_on_stall))?;
-            listener = prepared.listen(pulse.clone(), &guard, station.inbox.postbox())?;
-        }
-        let terms = Terms {
-            kill_after: plan.timing.kill_after,
-            deadline: lease.map(Lease::deadline),
-            share_group: station.terminal.is_some(),
-        };
-        let begin = || guard.start(terms, [stdin(), stdout, stderr]);
-        match lease {
-            Some(lease) => lease.keep_extending(&guard, station.inbox.postbox(), begin)?,
-            None => begin()?,
-        }
-
+        let Launched { guard, pulse, listener } = launch(station, lease)?;
         let started = Instant::now();
         Ok(Self {
-            overtime: plan
-                .max_runtime
-                .map_or(Overtime::Never, |limit| Overtime::At(started + limit)),
+            overtime: Overtime::after(station.plan.max_runtime),
+            recovered_at: station.incidents.has_failure().then_some(started + RECOVERY_TIME),
             station,
             lease,
             guard,
@@ -130,13 +86,10 @@ impl<'a> Run<'a> {
             has_survivors: false,
             last_forwarded: None,
             kill_at: None,
-            recovered_at: None,
         })
     }
 
-    /// `needs_recovery` says that an earlier failure is open which no first beat will close.
-    pub fn supervise(mut self, needs_recovery: &mut bool) -> Outcome {
-        self.recovered_at = needs_recovery.then(|| self.started + RECOVERY_TIME);
+    pub fn supervise(mut self) -> Outcome {
         let mut tree = None;
         let tree = loop {
             match self.station.receive(self.next_timeout()) {
@@ -154,9 +107,8 @@ impl<'a> Run<'a> {
                 self.station.tell_ready();
             }
             self.check_lease();
-            self.handle_timeouts(needs_recovery);
-            let awaits_evidence =
-                self.awaits_stall || matches!(self.overtime, Overtime::Diagnosing { .. });
+            self.handle_timeouts();
+            let awaits_evidence = self.awaits_stall || self.overtime.is_diagnosing();
             match tree {
                 Some(tree) if !awaits_evidence => break tree,
                 None if self.has_survivors && self.station.shutdown.is_some() => {
@@ -189,9 +141,7 @@ impl<'a> Run<'a> {
                 let exit = ExitStatus::from_raw(status);
                 self.exit = Some(exit);
                 self.recovered_at = None;
-                if let Overtime::At(_) = self.overtime {
-                    self.overtime = Overtime::Never;
-                }
+                self.overtime.handle_job_exit();
                 // Looking at a stuck job can wake it. That it then ends does not undo the stall.
                 self.awaits_stall = self.pulse.is_condemned() && self.pulse.watch().is_some();
                 if !self.awaits_stall {
@@ -210,8 +160,11 @@ impl<'a> Run<'a> {
 
     fn handle_stall(&mut self, event: Event) {
         self.awaits_stall = false;
-        self.has_stalled = true;
-        if self.station.plan.stops_on_stall && self.pulse.watch().is_some() {
+        // The report may be a late one about the run before.
+        let is_ours = (self.pulse.watch().as_ref())
+            .is_some_and(|watch| self.pulse.is_condemned() || watch.as_ref().is_stalled());
+        if is_ours && self.station.plan.stops_on_stall {
+            self.has_stalled = true;
             self.stop(Ending::imposed(ending::STALLED, event));
         }
     }
@@ -249,14 +202,10 @@ impl<'a> Run<'a> {
     }
 
     fn next_timeout(&self) -> Option<Instant> {
-        let overtime = match self.overtime {
-            Overtime::Never => None,
-            Overtime::At(until) | Overtime::Diagnosing { until, .. } => Some(until),
-        };
-        [overtime, self.kill_at, self.recovered_at].into_iter().flatten().min()
+        [self.overtime.next_timeout(), self.kill_at, self.recovered_at].into_iter().flatten().min()
     }
 
-    fn handle_timeouts(&mut self, needs_recovery: &mut bool) {
+    fn handle_timeouts(&mut self) {
         let now = Instant::now();
         if self.kill_at.take_if(|at| *at <= now).is_some() {
             let limit = format_duration(self.station.plan.shutdown_time);
@@ -267,47 +216,28 @@ impl<'a> Run<'a> {
         if self.recovered_at.take_if(|at| *at <= now).is_some() {
             if self.station.plan.beats.is_some() && self.pulse.first_beat().is_none() {
                 self.recovered_at = Some(now + RECOVERY_TIME);
-            } else {
-                *needs_recovery = false;
+            } else if self.station.incidents.needs_own_recovery() {
                 self.station.emit(EventKind::Recovered, "runs again");
             }
         }
-        match &self.overtime {
-            Overtime::At(at) if *at <= now => {
-                self.end_watch(false);
-                let witness = witness(self.station, &self.guard, &self.pulse, true);
-                match self.station.inbox.in_background(move || witness.diagnose()) {
-                    Ok(result) => {
-                        self.overtime =
-                            Overtime::Diagnosing { until: now + evidence::TIME_LIMIT, result };
-                    }
-                    Err(_) => self.stop_overtime(None),
-                }
-            }
-            Overtime::Diagnosing { until, result } => {
-                let diagnosis = result.try_recv().ok();
-                if diagnosis.is_some() || *until <= now {
-                    self.stop_overtime(diagnosis);
-                }
-            }
-            _ => {}
+        if self.overtime.is_due(now) {
+            self.end_watch(false);
+            let witness = Witness::new(self.station, &self.guard, &self.pulse, true);
+            let started = self.station.inbox.in_background(move || witness.diagnose());
+            self.overtime.await_diagnosis(started, now);
         }
-    }
-
-    fn stop_overtime(&mut self, diagnosis: Option<Diagnosis>) {
-        let limit = format_duration(self.station.plan.max_runtime.unwrap_or_default());
-        let diagnosis = diagnosis.unwrap_or_else(|| {
-            Diagnosis::new(Cause::Unknown, "unknown: no diagnosis came in time")
-        });
-        let event =
-            self.station.event(EventKind::Failed, format_args!("is over its time (limit {limit})"));
-        let verdict = self.station.announce(event.with_diagnosis(diagnosis));
-        self.stop(Ending::imposed(ending::STALLED, verdict));
+        if let Some(diagnosis) = self.overtime.poll_diagnosis(now) {
+            let limit = format_duration(self.station.plan.max_runtime.unwrap_or_default());
+            let detail = format_args!("is over its time (limit {limit})");
+            let event = self.station.event(EventKind::Failed, detail).with_diagnosis(diagnosis);
+            let verdict = self.station.announce(event);
+            self.stop(Ending::imposed(ending::STALLED, verdict));
+        }
     }
 
     fn fail(&mut self, status: u8, detail: &str) {
         if self.imposed.is_none() && self.exit.is_none() {
-            let verdict = self.station.announce(self.station.event(EventKind::Failed, detail));
+            let verdict = self.station.emit(EventKind::Failed, detail);
             self.stop(Ending::imposed(status, verdict));
         }
     }
@@ -328,7 +258,10 @@ impl<'a> Run<'a> {
         }
         match self.pulse.end() {
             Some(watch) if has_succeeded => watch.finish(),
-            Some(watch) => watch.abandon(),
+            Some(watch) => {
+                watch.abandon();
+                self.station.incidents.handle_abandoned_watch();
+            }
             None => {}
         }
     }
@@ -351,7 +284,7 @@ impl<'a> Run<'a> {
             );
         }
         let ending = self.imposed.take().unwrap_or_else(|| self.natural_ending());
-        Outcome { ending, tree, worked_for, has_stalled: self.has_stalled }
+        Outcome { ending, tree, worked_for }
     }
 
     fn natural_ending(&mut self) -> Ending {
@@ -370,37 +303,7 @@ impl<'a> Run<'a> {
             return Ending::quiet(status);
         }
         self.station.wait_for_output(Some(Instant::now() + CATCH_UP_TIME));
-        let verdict = self.station.announce(self.station.event(EventKind::Failed, detail));
+        let verdict = self.station.emit(EventKind::Failed, detail);
         Ending { status, verdict: Some(verdict), is_natural: true }
     }
-}
-
-/// `will_stop` says that the job is stopped afterwards, so that it does no harm to interrupt it.
-fn witness(station: &Station, guard: &Arc<Guard>, pulse: &Pulse, will_stop: bool) -> Witness {
-    Witness {
-        guard: Arc::clone(guard),
-        output: Arc::clone(&station.output),
-        pulse: pulse.clone(),
-        environment: station.plan.environment.clone(),
-        attach: will_stop || station.plan.attach,
-    }
-}
-
-fn watch(station: &Station, limits: &Limits, witness: Witness) -> heeler::Result<()> {
-    let pulse = witness.pulse.clone();
-    let (will_stop, shares_output) = (station.plan.stops_on_stall, station.plan.alert_output);
-    let watch = (station.dog.watch_builder(&station.plan.name))
-        .grace(limits.grace)
-        .periods(limits.periods)
-        .start_grace(limits.start_grace)
-        .diagnose_with(evidence::TIME_LIMIT, move || {
-            if will_stop {
-                witness.pulse.condemn();
-            }
-            let diagnosis = witness.diagnose();
-            Evidence { diagnosis, output: shares_output.then(|| witness.output.tail()) }
-        })
-        .task()?;
-    pulse.begin(watch);
-    Ok(())
 }
