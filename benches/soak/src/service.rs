@@ -66,12 +66,11 @@ impl Service {
         start_loop(dog.clone());
         start_hanging(&dog, &locks);
 
-        let server = Server::builder("127.0.0.1:0").start(&dog).unwrap();
-        scrape(format!("http://{}", server.local_addr()));
+        scrape(Server::builder("127.0.0.1:0").start(&dog).unwrap());
         let collector = UdpSocket::bind("127.0.0.1:0").unwrap();
         let statsd = Statsd::to(collector.local_addr().unwrap().to_string()).interval(ms(1000));
         let statsd = statsd.start(&dog).unwrap();
-        Self { dog, heard, _parts: Box::new((runtime, server, statsd, collector, redis)) }
+        Self { dog, heard, _parts: Box::new((runtime, statsd, collector, redis)) }
     }
 }
 
@@ -132,12 +131,13 @@ fn hang_on_purpose() {
     DONE.fetch_add(1, Relaxed);
 }
 
-fn scrape(url: String) {
+fn scrape(server: Server) {
     let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build();
     let agent = agent.new_agent();
     thread::spawn(move || {
         for path in ["/", "/healthz", "/readyz", "/metrics", "/stats", "/status"].iter().cycle() {
-            agent.get(format!("{url}{path}")).call().unwrap().body_mut().read_to_vec().unwrap();
+            let url = format!("http://{}{path}", server.local_addr());
+            agent.get(url).call().unwrap().body_mut().read_to_vec().unwrap();
             sleep(ms(100));
         }
     });
