@@ -1,26 +1,27 @@
-//! What watching costs the example servers under `wrk`, and whether it stays quiet at saturation.
+//! What watching costs an event loop, and whether it stays quiet at saturation.
 //!
 //! ```text
-//! cargo build --release -p axum-service -p mio-server
-//! cd benches
-//! cargo run --release -p loops-bench -- cost [ROUNDS]
-//! cargo run --release -p loops-bench -- soak [SECONDS]
+//! loops-bench                   the first two, and 20 s of the third
+//! loops-bench turns             the cost of one empty turn
+//! loops-bench cost [ROUNDS]     CPU per request of the example servers under wrk
+//! loops-bench soak [SECONDS]    the same servers at saturation; fails on a stall
 //! ```
 //!
-//! It needs Linux, two cores, `wrk` and `taskset`.
+//! It builds the examples, and needs Linux, two cores, `wrk` and `taskset`.
 
-use std::io::{BufRead, BufReader, Read};
-use std::process::{Child, Command, ExitCode, Stdio};
-use std::thread::{self, JoinHandle};
+mod server;
+mod turns;
+
+use std::process::ExitCode;
+use std::thread;
 use std::time::Duration;
 
-use common::{cpu_time, median, spread};
+use common::{median, spread};
 
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/release");
+use crate::server::{Server, Variant, build_examples, count};
+
+const ROUNDS: u64 = 15;
 const ROUND_SECONDS: u64 = 1;
-
-/// An example's name and its arguments.
-type Variant = (&'static str, &'static [&'static str]);
 
 const MIO_PLAIN: Variant = ("mio-server", &["--unwatched"]);
 const AXUM_PLAIN: Variant = ("axum-service", &["--watch=none"]);
@@ -37,19 +38,27 @@ const CONTROL: (&str, Variant, Variant) = ("axum, unwatched twice", AXUM_PLAIN, 
 fn main() -> ExitCode {
     let args: Vec<_> = std::env::args().skip(1).collect();
     let number = args.get(1).map(|text| text.parse::<u64>().unwrap_or(0));
+    build_examples();
     match (args.first().map(String::as_str), number) {
-        (Some("cost"), None | Some(1..)) => cost(number.unwrap_or(15)),
-        (Some("soak"), None | Some(1..)) => soak(number.unwrap_or(300)),
+        (None, _) => {
+            turns::run();
+            cost(ROUNDS);
+            return soak(20);
+        }
+        (Some("turns"), None) => turns::run(),
+        (Some("cost"), None | Some(1..)) => cost(number.unwrap_or(ROUNDS)),
+        (Some("soak"), None | Some(1..)) => return soak(number.unwrap_or(300)),
         _ => {
-            eprintln!("usage: loops-bench cost [ROUNDS] | soak [SECONDS]");
-            ExitCode::from(2)
+            eprintln!("usage: loops-bench [turns | cost [ROUNDS] | soak [SECONDS]]");
+            return ExitCode::from(2);
         }
     }
+    ExitCode::SUCCESS
 }
 
 /// A machine's speed drifts by more than the cost in question. So the two servers of a pair run
 /// at the same time on one core, with their clients on another, and start afresh in each round.
-fn cost(rounds: u64) -> ExitCode {
+fn cost(rounds: u64) {
     println!("| Server | Unwatched, µs a request | Watched | Extra CPU, %: median (range) |");
     println!("|---|---|---|---|");
     for (label, watched, plain) in WATCHED.into_iter().chain([CONTROL]) {
@@ -69,7 +78,7 @@ fn cost(rounds: u64) -> ExitCode {
         let (base, cost) = (median(&bases), median(&costs));
         println!("| {label} | {base:.2} | {cost:.2} | {} |", spread(&extras, 1));
     }
-    ExitCode::SUCCESS
+    println!();
 }
 
 /// Counts every thread of each server, the watchdog's included.
@@ -101,65 +110,4 @@ fn soak(seconds: u64) -> ExitCode {
         stalls_in_all += stalls;
     }
     if stalls_in_all == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-struct Server {
-    child: Child,
-    url: String,
-    reports: Option<JoinHandle<String>>,
-}
-
-impl Server {
-    fn start((name, args): Variant, cpu: Option<&str>) -> Self {
-        let mut command = on_cpu(cpu, &format!("{EXAMPLES}/{name}"));
-        command.args(args).arg("127.0.0.1:0").stderr(Stdio::piped());
-        let mut child = command.spawn().expect("build the examples with --release first");
-        let (stdout, mut stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
-        let reports = thread::spawn(move || {
-            let mut reports = String::new();
-            stderr.read_to_string(&mut reports).unwrap();
-            reports
-        });
-        let greeting = BufReader::new(stdout).lines().next();
-        let greeting = greeting.expect("build the examples with --release first").unwrap();
-        let url = greeting.strip_prefix("listening on ").unwrap().to_owned();
-        Self { child, url, reports: Some(reports) }
-    }
-
-    fn cpu_time(&self) -> Duration {
-        cpu_time(self.child.id(), "")
-    }
-
-    fn load(&self, seconds: u64, cpu: Option<&str>) -> Child {
-        let mut wrk = on_cpu(cpu, "wrk");
-        wrk.args(["-t1", "-c64", &format!("-d{seconds}s"), &self.url]).spawn().expect("needs wrk")
-    }
-
-    /// Gives what it wrote to stderr.
-    fn stop(mut self) -> String {
-        assert!(self.child.try_wait().unwrap().is_none(), "{} ended by itself", self.url);
-        let reports = self.reports.take().unwrap();
-        drop(self);
-        reports.join().unwrap()
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-fn on_cpu(cpu: Option<&str>, program: &str) -> Command {
-    let mut command = Command::new(cpu.map_or(program, |_| "taskset"));
-    command.args(cpu.iter().flat_map(|&cpu| ["-c", cpu, program])).stdout(Stdio::piped());
-    command
-}
-
-/// Waits for `wrk`, and gives the number of requests that it completed.
-fn count(wrk: Child) -> u64 {
-    let output = String::from_utf8(wrk.wait_with_output().unwrap().stdout).unwrap();
-    let number = output.lines().find_map(|line| line.trim().split_once(" requests in "));
-    number.unwrap_or_else(|| panic!("wrk failed:\n{output}")).0.parse().unwrap()
 }

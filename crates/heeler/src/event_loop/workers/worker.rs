@@ -93,9 +93,9 @@ impl Worker {
         let went_blind = survey.blind == BLIND_SURVEYS;
         std::mem::swap(&mut *last, &mut survey);
         drop(last);
-        if went_blind && self.crew.is_current_thread && !self.crew.watched_from_within {
-            let warning = "without a readable stack, a current-thread Tokio runtime is watched \
-                           only while its block_on future is under watch_main";
+        if went_blind && self.crew.is_current_thread {
+            let warning = "without a readable stack, a current-thread Tokio runtime is fully \
+                           watched only while its block_on future is under watch_main";
             self.crew.hub.emit(Event::new(EventKind::Warning, "").with_detail(warning));
         }
         suspects
