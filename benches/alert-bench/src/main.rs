@@ -15,7 +15,7 @@ const LATENCY_LIMIT: Duration = Duration::from_millis(100);
 const LATENCY_SAMPLES: usize = 60;
 const STORM_LIMIT: Duration = Duration::from_secs(1);
 const STORM_WATCHES: usize = 10_000;
-const STORM_ROUNDS: usize = 8;
+const STORM_ROUNDS: usize = 24;
 
 fn main() {
     if let Some(sink) = std::env::args().nth(1) {
