@@ -1,5 +1,6 @@
 //! What an inspection found, and how it reads in a report.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::frame::{Frame, Stack};
@@ -9,7 +10,7 @@ use crate::text::OneLine;
 const PRINTED_FRAMES: usize = 64;
 const PRINTED_FRAMES_OF_OTHERS: usize = 24;
 const PRINTED_GROUPS: usize = 32;
-const PRINTED_NAMES: usize = 4;
+const PRINTED_NAMES: usize = 3;
 const PRINTED_NOTE_LINES: usize = 2_000;
 
 /// The most bytes kept of one note.
@@ -271,7 +272,7 @@ impl fmt::Display for Details<'_> {
 
         let (printed, left_out) = threads.split_at(threads.len().min(PRINTED_GROUPS));
         for group in printed {
-            write_members(f, &group.members)?;
+            write_members(f, &group.members, stuck_thread.as_ref())?;
             writeln!(f, ": {}", OneLine(&group.summary))?;
             if !stack.frames.is_empty() && group.stack.frames == stack.frames {
                 writeln!(f, "    the same stack as the first")?;
@@ -294,15 +295,29 @@ impl fmt::Display for Details<'_> {
     }
 }
 
-fn write_members(f: &mut fmt::Formatter<'_>, members: &[ThreadName]) -> fmt::Result {
-    if let [only] = members {
-        return write!(f, "  also {only}");
+/// Writes such as `also 6 threads "pool" (tid 41, 42, 43, ...)`. A thread's process is named only
+/// if it is not that of the `stuck` one.
+fn write_members(
+    f: &mut fmt::Formatter<'_>,
+    members: &[ThreadName],
+    stuck: Option<&ThreadName>,
+) -> fmt::Result {
+    match members {
+        [only] if stuck.is_some_and(|stuck| stuck.pid != only.pid) => {
+            return write!(f, "  also {only}");
+        }
+        [_] => f.write_str("  also ")?,
+        _ => write!(f, "  also {} threads ", members.len())?,
     }
-    write!(f, "  also {} threads", members.len())?;
-    for member in members.iter().take(PRINTED_NAMES) {
-        write!(f, ", {member}")?;
-    }
-    if members.len() > PRINTED_NAMES { f.write_str(", ...") } else { Ok(()) }
+    let names: BTreeSet<_> = members.iter().map(|member| &member.name).collect();
+    let names = first_few(names.into_iter().map(|name| format!("\"{}\"", OneLine(name))));
+    write!(f, "{names} (tid {})", first_few(members.iter().map(|member| member.tid.to_string())))
+}
+
+fn first_few(mut items: impl Iterator<Item = String>) -> String {
+    let mut few: Vec<_> = items.by_ref().take(PRINTED_NAMES).collect();
+    few.extend(items.next().map(|_| "...".to_owned()));
+    few.join(", ")
 }
 
 /// Writes at most `limit` lines of frames, with a function that calls itself folded into one.

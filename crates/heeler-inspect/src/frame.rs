@@ -28,6 +28,9 @@ impl Stack {
 pub struct Frame {
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
     pub(crate) function: Option<String>,
+    /// Functions that the compiler merged with this one, any of which may have been called.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Vec::is_empty"))]
+    pub(crate) same_code: Vec<String>,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
     pub(crate) file: Option<String>,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
@@ -38,7 +41,12 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// The demangled name of the function, unless its binary is stripped.
+    pub(crate) fn unnamed(module: Option<String>, offset: u64) -> Self {
+        Self { function: None, same_code: Vec::new(), file: None, line: None, module, offset }
+    }
+
+    /// The demangled name of the function, unless its binary is stripped. Where the compiler
+    /// merged functions with the same code, it is the first of their names.
     pub fn function(&self) -> Option<&str> {
         self.function.as_deref()
     }
@@ -73,7 +81,12 @@ impl fmt::Display for Frame {
                 let name = path.rsplit('/').next().unwrap_or(path);
                 write!(f, "{}+{:#x}", OneLine(name), self.offset)?;
             }
-            (None, None) => write!(f, "{:#x}", self.offset)?,
+            (None, None) => write!(f, "generated code at {:#x}", self.offset)?,
+        }
+        match self.same_code.len() {
+            0 => {}
+            1 => f.write_str(" (or 1 other with the same code)")?,
+            others => write!(f, " (or {others} others with the same code)")?,
         }
         match (self.file(), self.line) {
             (Some(file), Some(line)) => write!(f, " at {}:{line}", OneLine(file)),

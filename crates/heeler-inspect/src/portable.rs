@@ -32,7 +32,7 @@ pub(crate) struct Inspector {}
 impl Inspector {
     pub(crate) fn thread(&mut self, _: u32, _: Option<Sample>, _: &dyn Fn() -> bool) -> Diagnosis {
         let (system, processor) = (std::env::consts::OS, std::env::consts::ARCH);
-        let summary = format!("cause unknown: cannot see a thread's state on {system} {processor}");
+        let summary = format!("unknown: cannot see a thread's state on {system} {processor}");
         let stack = Stack::missing("stacks need Linux on x86-64");
         Diagnosis { stack, ..Diagnosis::new(Cause::Unknown, summary) }
     }

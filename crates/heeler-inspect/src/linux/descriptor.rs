@@ -14,6 +14,9 @@ use super::system;
 /// The most lines read from one of the kernel's socket tables.
 const SOCKET_LIMIT: usize = 100_000;
 
+/// The most descriptors that a process may have room for, if its epoll sets are to be listed.
+const WATCHED_LIMIT: u64 = 256;
+
 /// The most characters shown of a path, so that a summary keeps its end.
 const PATH_LIMIT: usize = 200;
 
@@ -32,6 +35,21 @@ pub(super) fn link(task: Task, fd: RawFd) -> Option<String> {
     Some(link.to_string_lossy().into_owned())
 }
 
+/// The descriptors registered with an epoll descriptor, in order.
+pub(super) fn watched_by(task: Task, epoll: RawFd) -> Vec<RawFd> {
+    // The kernel holds up the event loop while it lists them, so a long list is left alone.
+    let is_short = task.status().is_ok_and(|status| status.descriptor_slots <= WATCHED_LIMIT);
+    let listing = is_short.then(|| task.text(&format!("fdinfo/{epoll}")).ok()).flatten();
+    let mut watched: Vec<_> =
+        listing.unwrap_or_default().lines().filter_map(parse_watched).collect();
+    watched.sort_unstable();
+    watched
+}
+
+fn parse_watched(line: &str) -> Option<RawFd> {
+    line.strip_prefix("tfd:")?.split_whitespace().next()?.parse().ok().filter(|&fd| fd >= 0)
+}
+
 pub(super) fn shorten(path: &str) -> String {
     match path.char_indices().nth_back(PATH_LIMIT) {
         Some((start, _)) => format!("...{}", &path[start..]),
@@ -42,10 +60,9 @@ pub(super) fn shorten(path: &str) -> String {
 impl Descriptors {
     pub fn describe(&mut self, task: Task, fd: RawFd) -> String {
         let Some(link) = link(task, fd) else { return "a descriptor".to_owned() };
-        if let Some(inode) = link.strip_prefix("socket:[") {
-            let inode = inode.trim_end_matches(']').parse().unwrap_or(0);
-            let address = if task.is_own() { own_socket(fd) } else { None };
-            address.or_else(|| self.listed_socket(task, inode)).unwrap_or("a socket".to_owned())
+        if link.starts_with("socket:") {
+            let unix = || task.is_own().then(|| own_unix_socket(fd)).flatten();
+            self.network_address(task, fd).or_else(unix).unwrap_or("a socket".to_owned())
         } else if link.starts_with("pipe:") {
             "a pipe".to_owned()
         } else {
@@ -53,7 +70,16 @@ impl Descriptors {
         }
     }
 
-    fn listed_socket(&mut self, task: Task, inode: u64) -> Option<String> {
+    /// The peer of a TCP or UDP socket, or without one its own address.
+    pub fn network_address(&mut self, task: Task, fd: RawFd) -> Option<String> {
+        let inode = link(task, fd)?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?;
+        if task.is_own() {
+            // Asking the socket is far quicker than the tables, but it names no peer until connected.
+            system::with_socket(fd, TcpStream::local_addr).ok()?;
+            if let Ok(peer) = system::with_socket(fd, TcpStream::peer_addr) {
+                return Some(connected(peer));
+            }
+        }
         let namespace = fs::read_link(task.path("ns/net")).unwrap_or_default();
         for table in ["net/tcp", "net/tcp6", "net/udp", "net/udp6"] {
             if !self.sockets.contains_key(&inode)
@@ -69,15 +95,11 @@ impl Descriptors {
     }
 }
 
-/// Asks the socket itself, which is far quicker than the tables. `None` while it is connecting.
-fn own_socket(fd: RawFd) -> Option<String> {
-    let peer = system::with_socket(fd, TcpStream::peer_addr).ok().map(connected);
-    peer.or_else(|| {
-        let local = system::with_socket(fd, UnixStream::local_addr).ok()?;
-        let peer = system::with_socket(fd, UnixStream::peer_addr).ok();
-        let path = peer.iter().chain([&local]).find_map(|address| address.as_pathname());
-        Some(path.map_or("a Unix socket".to_owned(), |path| path.display().to_string()))
-    })
+fn own_unix_socket(fd: RawFd) -> Option<String> {
+    let local = system::with_socket(fd, UnixStream::local_addr).ok()?;
+    let peer = system::with_socket(fd, UnixStream::peer_addr).ok();
+    let path = peer.iter().chain([&local]).find_map(|address| address.as_pathname());
+    Some(path.map_or("a Unix socket".to_owned(), |path| path.display().to_string()))
 }
 
 fn connected(peer: SocketAddr) -> String {
@@ -126,7 +148,9 @@ mod tests {
     }
 
     #[test]
-    fn damaged_lines_are_read_or_refused() {
+    fn seeded_damage_to_lines_is_read_or_refused() {
         garbage::assert_survives_text(LINE, |line| parse_socket(line).is_some());
+        let watched = "tfd:        9 events:       19 data:                9  pos:0 ino:3f sdev:f";
+        garbage::assert_survives_text(watched, |line| parse_watched(line).is_some());
     }
 }

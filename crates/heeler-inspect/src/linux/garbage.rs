@@ -1,9 +1,10 @@
 //! Seeded damage to valid input, for testing parsers.
 
-/// Feeds `rounds` damaged copies of `valid` to `accepts`. It must not panic, and must accept some
+/// Feeds damaged copies of `valid` to `accepts`. It must not panic, and must accept some
 /// and refuse some, which shows that the damage reaches past its first check.
 #[track_caller]
-pub(super) fn assert_survives(valid: &[u8], rounds: u32, mut accepts: impl FnMut(&[u8]) -> bool) {
+pub(super) fn assert_survives(valid: &[u8], quick: u64, mut accepts: impl FnMut(&[u8]) -> bool) {
+    let rounds = testkit::rounds(quick);
     let mut random = fastrand::Rng::with_seed(0x5eed);
     let accepted = (0..rounds).filter(|_| accepts(&damage(valid, &mut random))).count();
     assert!((1..rounds as usize).contains(&accepted), "accepted {accepted} of {rounds}");
@@ -12,6 +13,12 @@ pub(super) fn assert_survives(valid: &[u8], rounds: u32, mut accepts: impl FnMut
 #[track_caller]
 pub(super) fn assert_survives_text(valid: &str, accepts: impl Fn(&str) -> bool) {
     assert_survives(valid.as_bytes(), 5_000, |bytes| accepts(&String::from_utf8_lossy(bytes)));
+}
+
+/// A real library to read: the one in this process whose path holds `name`.
+pub(super) fn loaded_library(name: &str) -> std::path::PathBuf {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.split_whitespace().find(|word| word.contains(name)).unwrap().into()
 }
 
 fn damage(valid: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {

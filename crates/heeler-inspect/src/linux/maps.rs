@@ -68,7 +68,7 @@ mod tests {
     }
 
     #[test]
-    fn damaged_lines_are_read_or_refused() {
+    fn seeded_damage_to_lines_is_read_or_refused() {
         garbage::assert_survives_text(LINE, |line| {
             Mapping::parse(line).inspect(|mapping| assert!(mapping.len() > 0)).is_some()
         });

@@ -31,7 +31,7 @@ mod garbage;
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr};
 
-use self::capture::{Method, Snapshot};
+use self::capture::{Capture, Method, Snapshot};
 use self::descriptor::Descriptors;
 use self::procfs::{State, Task};
 use self::stack::{AddressSpace, Modules};
@@ -68,8 +68,9 @@ impl Inspector {
             return unknown("a thread cannot diagnose itself");
         }
         self.modules.trim();
-        self.diagnose(Task::own(tid), since, still_stuck).unwrap_or_else(|error| {
-            if procfs::is_gone(&error) && !own_threads().is_empty() {
+        let task = procfs::check_namespace().map(|()| Task::own(tid));
+        task.and_then(|task| self.diagnose(task, since, still_stuck)).unwrap_or_else(|error| {
+            if procfs::is_gone(&error) {
                 unknown("the thread has ended")
             } else {
                 unknown(&format!("cannot read /proc/self/task/{tid}: {error}"))
@@ -85,7 +86,8 @@ impl Inspector {
     ) -> io::Result<Diagnosis> {
         let verdict = judge(task, since)?;
         let mut space = AddressSpace::read(task)?;
-        let capture = capture::take(task, &space, Method::Timer, Instant::now() + CAPTURE_LIMIT);
+        let capture = capture_own(task, &space, verdict.cause);
+        let verdict = verdict.given(capture.seen);
         if !still_stuck() {
             return Ok(unknown("the thread resumed before it could be inspected"));
         }
@@ -94,7 +96,7 @@ impl Inspector {
             Ok(snapshot) => stack::without_start_up(self.modules.stack(&mut space, snapshot)),
             Err(reason) => Stack::missing(reason),
         };
-        let wait = Wait::of(task, capture.call, &stack.frames);
+        let wait = Wait::of(task, capture.seen, &stack.frames);
         let summary = verdict.summary(|| wait.describe(task, &mut Descriptors::default()));
         let mut diagnosis = Diagnosis { stack, ..Diagnosis::new(verdict.cause, summary) };
         if verdict.cause == Cause::Blocked && wait.depends_on_another_thread() {
@@ -116,7 +118,7 @@ impl Inspector {
         let snapshot = if tid == current_thread() {
             Snapshot::of_caller(task, &space, boundary)
         } else {
-            capture::take(task, &space, Method::Timer, Instant::now() + CAPTURE_LIMIT).snapshot
+            capture_own(task, &space, Cause::Unknown).snapshot
         };
         let frames = self.modules.stack(&mut space, &snapshot.ok()?).frames;
         (!frames.is_empty()).then_some(frames)
@@ -126,6 +128,10 @@ impl Inspector {
         self.modules.trim();
         survey::processes(&mut self.modules, pids, attach)
     }
+}
+
+fn capture_own(task: Task, space: &AddressSpace, cause: Cause) -> Capture {
+    capture::take(task, space, Method::Timer, cause, Instant::now() + CAPTURE_LIMIT)
 }
 
 /// Finds the cause from `since` if that is conclusive, and otherwise by watching the thread.
@@ -153,6 +159,6 @@ fn judge(task: Task, since: Option<Sample>) -> io::Result<Verdict> {
 }
 
 fn unknown(reason: &str) -> Diagnosis {
-    let summary = format!("cause unknown: {reason}");
+    let summary = format!("unknown: {reason}");
     Diagnosis { stack: Stack::missing(reason), ..Diagnosis::new(Cause::Unknown, summary) }
 }

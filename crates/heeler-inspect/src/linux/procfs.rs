@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -31,6 +32,9 @@ pub(super) struct Status {
     pub pid: u32,
     /// `None` for a thread that has exited and is still listed.
     pub state: Option<State>,
+    pub traced: bool,
+    /// The size of the descriptor table, which bounds how many are open.
+    pub descriptor_slots: u64,
     pub masked_signals: u64,
     pub voluntary_switches: u64,
     pub involuntary_switches: u64,
@@ -109,6 +113,12 @@ impl Task {
         Ok(parse_position(&self.text("syscall")?))
     }
 
+    /// The processes that the thread has started and not yet reaped.
+    pub fn children(self) -> Vec<u32> {
+        let listed = self.text("children").unwrap_or_default();
+        listed.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
     /// The kernel function in which the thread sleeps.
     pub fn wait_channel(self) -> Option<String> {
         self.text("wchan").ok().filter(|name| !name.is_empty() && name != "0")
@@ -127,6 +137,34 @@ impl Task {
         bytes.truncate(copied);
         Ok(bytes)
     }
+}
+
+/// A process, held in such a way that another that gets its id is not mistaken for it.
+pub(super) struct Process {
+    pub pid: u32,
+    status: File,
+}
+
+impl Process {
+    /// A thread's id is taken to mean its process.
+    pub fn open(id: u32) -> io::Result<Self> {
+        let pid = Task { pid: id, tid: id }.status()?.pid;
+        Ok(Self { pid, status: File::open(process_directory(pid) + "/status")? })
+    }
+
+    pub fn has(&self, task: Task) -> bool {
+        // In this order: if the process lives now, the path led to it a moment ago.
+        task.status().is_ok() && self.status.read_at(&mut [0], 0).is_ok()
+    }
+}
+
+/// Fails unless `/proc` numbers processes as system calls do. If it was mounted for another PID
+/// namespace, one id would mean two processes.
+pub(super) fn check_namespace() -> io::Result<()> {
+    let is_ours = fs::read_link("/proc/self").ok() == Some(std::process::id().to_string().into());
+    is_ours
+        .then_some(())
+        .ok_or_else(|| io::Error::other("no /proc is mounted for this PID namespace"))
 }
 
 fn process_directory(pid: u32) -> String {
@@ -158,6 +196,8 @@ fn parse_status(text: &str) -> Option<Status> {
             'Z' | 'X' => None,
             _ => Some(State::Asleep),
         },
+        traced: count("TracerPid:\t") != 0,
+        descriptor_slots: count("FDSize:\t"),
         masked_signals: field("SigBlk:\t").and_then(hexadecimal).unwrap_or(u64::MAX),
         voluntary_switches: count("voluntary_ctxt_switches:\t"),
         involuntary_switches: count("nonvoluntary_ctxt_switches:\t"),
@@ -198,6 +238,8 @@ mod tests {
             name: "State:\tR".to_owned(),
             pid: 41,
             state: Some(State::Asleep),
+            traced: false,
+            descriptor_slots: 0,
             masked_signals: 1 << 22,
             voluntary_switches: 7,
             involuntary_switches: 2,
@@ -216,7 +258,7 @@ mod tests {
     }
 
     #[test]
-    fn damaged_files_are_read_or_refused() {
+    fn seeded_damage_to_files_is_read_or_refused() {
         garbage::assert_survives_text(STATUS, |text| parse_status(text).is_some());
         garbage::assert_survives_text(IN_CALL, |text| parse_position(text).is_some());
         garbage::assert_survives_text("5120 88 3\n", |text| parse_schedstat(text).is_some());

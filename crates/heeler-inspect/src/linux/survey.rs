@@ -7,9 +7,9 @@ use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::capture::{self, Capture, Method, NoStack};
+use super::capture::{self, Capture, Method, NoStack, Seen};
 use super::descriptor::{self, Descriptors};
-use super::procfs::{self, Reading, State, Task};
+use super::procfs::{self, Process, Reading, State, Task};
 use super::stack::{self, AddressSpace, Modules};
 use super::syscalls::Target;
 use super::system;
@@ -29,7 +29,7 @@ const INTERRUPT_LIMIT: Duration = Duration::from_millis(100);
 const WAITING_LIMIT: Duration = Duration::from_millis(300);
 
 /// How long a thread that naps is waited for, when it may not be interrupted.
-const NAP_LIMIT: Duration = Duration::from_millis(10);
+const NAP_LIMIT: Duration = capture::SETTLING.saturating_mul(2);
 
 /// After this long, the remaining threads get a cause but no stack.
 const STACKS_LIMIT: Duration = Duration::from_secs(3);
@@ -47,10 +47,14 @@ pub(super) fn processes(
     pids: &[u32],
     attach: bool,
 ) -> Result<Diagnosis, Error> {
-    let (mut tasks, mut errors) = (Vec::new(), Vec::new());
+    let (mut tasks, mut errors, mut attachable) = (Vec::new(), Vec::new(), Vec::new());
     for &pid in pids {
-        match tasks_of(pid) {
-            Ok(found) => tasks.extend(found),
+        let process = procfs::check_namespace().and_then(|()| Process::open(pid));
+        match process.and_then(|process| Ok((tasks_of(process.pid)?, process))) {
+            Ok((found, process)) => {
+                tasks.extend(found);
+                attachable.extend(attach.then_some(process));
+            }
             Err(error) if procfs::is_gone(&error) => errors.push(Error::Gone(pid)),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 errors.push(Error::Denied(pid))
@@ -58,10 +62,8 @@ pub(super) fn processes(
             Err(error) => errors.push(Error::Unreadable(pid, error)),
         }
     }
-    let mut left_out = tasks.len().saturating_sub(THREAD_LIMIT);
-    tasks.truncate(THREAD_LIMIT);
-
-    let mut findings = examine(modules, watch(&tasks, true), attach);
+    let mut left_out = tasks.drain(tasks.len().min(THREAD_LIMIT)..).len();
+    let mut findings = examine(modules, watch(&tasks, true), &attachable);
     // Between equals a later process wins, since a parent tends to be waiting for its child.
     let place: HashMap<u32, usize> = pids.iter().copied().zip(0..).collect();
     findings.sort_by_cached_key(|found| Reverse((found.suspicion(), place.get(&found.task.pid))));
@@ -90,10 +92,9 @@ pub(super) fn add_siblings(
 ) -> Diagnosis {
     let mut tasks = tasks_of(stuck.pid).unwrap_or_default();
     tasks.retain(|&task| task != stuck);
-    let mut left_out = tasks.len().saturating_sub(THREAD_LIMIT);
-    tasks.truncate(THREAD_LIMIT);
-
-    let mut findings = examine(modules, watch(&tasks, false), false);
+    let mut left_out = tasks.drain(tasks.len().min(THREAD_LIMIT)..).len();
+    let mut findings = examine(modules, watch(&tasks, false), &[]);
+    findings.retain(|found| !found.is_our_idle_helper());
     findings.sort_by_cached_key(|found| Reverse(found.suspicion()));
     diagnosis.threads = fold(findings, holder, &mut Descriptors::default(), &mut left_out);
     note_gaps(diagnosis, &[], left_out)
@@ -107,8 +108,6 @@ fn note_gaps(diagnosis: Diagnosis, errors: &[Error], threads: usize) -> Diagnosi
 
 /// The threads of a process that we may look at, without the calling one.
 fn tasks_of(pid: u32) -> io::Result<Vec<Task>> {
-    // A thread's id is taken to mean its process.
-    let pid = Task { pid, tid: pid }.status()?.pid;
     let mut tasks: Vec<_> =
         procfs::threads(pid)?.into_iter().map(|tid| Task { pid, tid }).collect();
     // Anyone may read a thread's state, but its memory map takes the right to inspect it.
@@ -148,16 +147,17 @@ fn watch(tasks: &[Task], even_if_asleep: bool) -> Vec<(Task, String, Verdict)> {
 
 fn examine(
     modules: &mut Modules,
-    judged: Vec<(Task, String, Verdict)>,
-    attach: bool,
+    mut judged: Vec<(Task, String, Verdict)>,
+    attachable: &[Process],
 ) -> Vec<Finding> {
     let started = Instant::now();
     let mut waiting_left = WAITING_LIMIT;
     let mut spaces = HashMap::new();
     let mut examine_one = |(task, name, verdict): (Task, String, Verdict)| {
-        let (method, patience) = match (task.is_own(), attach) {
-            (true, _) => (Method::Timer, INTERRUPT_LIMIT),
-            (false, true) if !waiting_left.is_zero() => (Method::Ptrace, INTERRUPT_LIMIT),
+        let attach = attachable.iter().find(|process| process.pid == task.pid);
+        let (method, patience) = match attach {
+            _ if task.is_own() => (Method::Timer, INTERRUPT_LIMIT),
+            Some(process) if !waiting_left.is_zero() => (Method::Ptrace(process), INTERRUPT_LIMIT),
             _ if verdict.sleeps() => (Method::Watch, NAP_LIMIT),
             _ => (Method::Watch, Duration::ZERO),
         };
@@ -168,23 +168,29 @@ fn examine(
                 AddressSpace::read(task).map(|it| new.insert(it)).map_err(NoStack::from)
             }
         };
-        let mut call = None;
+        let mut seen =
+            if verdict.state == State::Runnable { Seen::Running } else { Seen::Asleep(None) };
+        let mut verdict = verdict;
         let stack = space.and_then(|space| {
             let asked = Instant::now();
-            let Capture { snapshot, call: seen } =
-                capture::take(task, space, method, asked + patience.min(waiting_left));
-            if verdict.state == State::Runnable || snapshot.is_err() {
+            let deadline = asked + patience.min(waiting_left);
+            let Capture { snapshot, seen: last } =
+                capture::take(task, space, method, verdict.cause, deadline);
+            // Copying a sleeping thread's stack is work, and not waiting.
+            if !verdict.is_in_one_sleep() || snapshot.is_err() {
                 waiting_left = waiting_left.saturating_sub(asked.elapsed());
             }
-            call = seen;
+            (seen, verdict) = (last, verdict.given(last));
             Ok(stack::without_start_up(modules.stack(space, &snapshot?)))
         });
         let stack = stack.unwrap_or_else(|reason| match reason {
-            NoStack::Running if attach => Stack::missing(NoStack::OutOfTime),
+            NoStack::Running if attach.is_some() => Stack::missing(NoStack::OutOfTime),
             reason => Stack::missing(reason),
         });
-        Finding { task, name, verdict, wait: Wait::of(task, call, &stack.frames), stack }
+        Finding { task, name, verdict, wait: Wait::of(task, seen, &stack.frames), stack }
     };
+    // Those that may need time go first, in case it runs out among thousands of idle ones.
+    judged.sort_by_key(|(_, _, verdict)| verdict.cause == Cause::Blocked);
     judged.into_iter().map(&mut examine_one).collect()
 }
 
@@ -197,17 +203,27 @@ fn fold(
 ) -> Vec<ThreadGroup> {
     findings.sort_by_key(|found| Some(found.task.tid) != holder);
     let mut groups: Vec<ThreadGroup> = Vec::new();
-    let mut index: HashMap<_, usize> = HashMap::new();
+    // Each group's place, and what all its members wait for, until one differs.
+    let mut index: HashMap<_, (usize, Option<String>)> = HashMap::new();
     for found in findings {
+        let is_blocked = found.verdict.cause == Cause::Blocked;
+        let wait = is_blocked.then(|| found.wait.describe(found.task, descriptors));
         let mut likeness: Vec<_> = found.stack.frames.iter().map(ToString::to_string).collect();
         if let Some(reason) = &found.stack.no_stack {
-            likeness = vec![reason.clone(), found.wait.describe(found.task, descriptors)];
+            likeness = wait.iter().chain([reason]).cloned().collect();
         }
         match index.entry((found.verdict.cause, likeness)) {
-            Entry::Occupied(known) => groups[*known.get()].members.push(found.thread_name()),
+            Entry::Occupied(known) => {
+                let (place, common_wait) = known.into_mut();
+                let group = &mut groups[*place];
+                group.members.push(found.thread_name());
+                if common_wait.take_if(|common| Some(&*common) != wait.as_ref()).is_some() {
+                    group.summary.insert_str(0, "the first is ");
+                }
+            }
             Entry::Vacant(_) if groups.len() == GROUP_LIMIT => *left_out += 1,
             Entry::Vacant(new) => {
-                new.insert(groups.len());
+                new.insert((groups.len(), wait));
                 groups.push(found.into_group(descriptors));
             }
         }
@@ -232,6 +248,12 @@ impl Finding {
         ThreadGroup { members, cause: self.verdict.cause, summary, stack }
     }
 
+    /// The watchdog's own threads would pad every report, and explain nothing while they are idle.
+    fn is_our_idle_helper(&self) -> bool {
+        let (suspicion, is_main) = self.suspicion();
+        self.name.starts_with("heeler-") && !is_main && suspicion <= Suspicion::Routine
+    }
+
     /// How well this thread would explain a stall. Between equals, a main thread does so better.
     fn suspicion(&self) -> (Suspicion, bool) {
         let suspicion = match (self.verdict.cause, &self.wait) {
@@ -242,7 +264,8 @@ impl Finding {
             (_, Wait::Futex(Futex::Join)) => Suspicion::Defers,
             (_, Wait::InKernel(Some(function))) if function == "do_wait" => Suspicion::Defers,
             _ if self.verdict.state == State::Uninterruptible => Suspicion::Uninterruptible,
-            (_, Wait::Futex(Futex::Lock { .. })) => Suspicion::Held,
+            (_, Wait::Futex(Futex::Lock { .. } | Futex::LikelyLock)) => Suspicion::Held,
+            (_, Wait::Futex(Futex::Sleep)) => Suspicion::Sleeps,
             (_, Wait::Known { target, .. }) => self.suspicion_of_call(*target),
             _ => Suspicion::Idle,
         };

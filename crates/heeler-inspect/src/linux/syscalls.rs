@@ -19,6 +19,8 @@ pub(super) enum Target {
     Time,
     Child,
     Signal,
+    /// Whatever timed wait a stop interrupted.
+    Resumed,
     Other,
 }
 
@@ -59,7 +61,8 @@ pub(super) fn look_up(number: i64) -> Option<(&'static str, Target)> {
         SYS_nanosleep | SYS_clock_nanosleep => Time,
         SYS_wait4 | SYS_waitid | SYS_vfork | SYS_clone | SYS_clone3 => Child,
         SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait => Signal,
-        SYS_restart_syscall | SYS_semop | SYS_semtimedop | SYS_msgrcv | SYS_msgsnd | SYS_sync
+        SYS_restart_syscall => Resumed,
+        SYS_semop | SYS_semtimedop | SYS_msgrcv | SYS_msgsnd | SYS_sync
             | SYS_mq_timedreceive | SYS_mq_timedsend | SYS_io_getevents | SYS_getrandom
             | SYS_mmap | SYS_munmap | SYS_mprotect | SYS_madvise | SYS_msync => Other,
     }

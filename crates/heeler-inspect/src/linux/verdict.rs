@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::capture::Seen;
 use super::procfs::State;
 use crate::{Cause, Sample};
 
@@ -71,19 +72,31 @@ impl Verdict {
         Self { cause, state, usage }
     }
 
+    /// A busy thread whose stack had to be taken asleep has stopped being busy.
+    pub fn given(self, seen: Seen) -> Self {
+        let settled = self.cause == Cause::Busy && seen != Seen::Running;
+        if settled { Self { cause: Cause::Blocked, ..self } } else { self }
+    }
+
     /// Whether watching for longer is unlikely to change the cause.
     pub fn is_clear(&self) -> bool {
         match self.cause {
-            Cause::Busy => self.usage.is_none_or(|usage| usage.cpu >= 0.7),
+            Cause::Busy => self.usage.is_none_or(|usage| usage.cpu >= 0.9),
             Cause::Blocked => self.state != State::Runnable,
             Cause::Starved => false,
             _ => true,
         }
     }
 
+    pub fn is_in_one_sleep(&self) -> bool {
+        self.state != State::Runnable && self.usage.is_none_or(|usage| usage.wakes == 0)
+    }
+
     /// Whether the thread can be expected to be found asleep soon.
     pub fn sleeps(&self) -> bool {
-        self.state != State::Runnable || self.usage.is_some_and(|usage| usage.wakes > 0)
+        self.state != State::Runnable
+            || self.cause == Cause::Blocked
+            || self.usage.is_some_and(|usage| usage.wakes > 0)
     }
 
     /// The report's first line. `wait` words what a blocked thread is waiting for.

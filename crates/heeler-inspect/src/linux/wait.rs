@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::os::fd::RawFd;
 
+use super::capture::Seen;
 use super::descriptor::{self, Descriptors};
 use super::procfs::{Call, Task};
 use super::syscalls::{self, Target};
@@ -17,8 +18,13 @@ const SET_LIMIT: usize = 1_024;
 /// What a futex stands for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Futex {
-    Lock { holder: Option<u32> },
+    Lock {
+        holder: Option<u32>,
+    },
+    /// The value waited on is that of a contended mutex, and no frame says more.
+    LikelyLock,
     Join,
+    Sleep,
     Condition,
     Channel,
     Parked,
@@ -27,7 +33,7 @@ pub(super) enum Futex {
 
 /// Parts of the names of functions that wait on a futex. The earlier entry wins: a channel parks
 /// its thread, and so does a `parking_lot` mutex.
-const FUTEX_USERS: [(&[&str], Futex); 5] = [
+const FUTEX_USERS: [(&[&str], Futex); 7] = [
     (
         &[
             "lock_contended",
@@ -35,18 +41,25 @@ const FUTEX_USERS: [(&[&str], Futex); 5] = [
             "write_contended",
             "RawMutex",
             "RawRwLock",
-            "sys::sync::once",
             "pthread_mutex_",
             "pthread_rwlock_",
             "lll_lock_wait",
             "PyThread_acquire_lock",
+            "ObjectMonitor::enter",
+            "ObjectMonitor::EnterI",
         ],
         Futex::Lock { holder: None },
     ),
     (&["pthread_join", "pthread_clockjoin", "Thread::join", "Thread>::join"], Futex::Join),
     (&["::mpmc::", "::mpsc::", "crossbeam_channel"], Futex::Channel),
-    (&["::park"], Futex::Parked),
+    (&["JVM_Sleep"], Futex::Sleep),
+    (
+        &["::park::", "thread::park", "Parker", "Thread>::park", "functions::park", "Unsafe_Park"],
+        Futex::Parked,
+    ),
     (&["Condvar", "pthread_cond_"], Futex::Condition),
+    // Last, as the code that a `Once` runs may wait in any of the other ways.
+    (&["sys::sync::once"], Futex::Lock { holder: None }),
 ];
 
 /// How many of the innermost frames can belong to the means of waiting, with inlined ones.
@@ -61,14 +74,18 @@ pub(super) enum Wait {
         arguments: [u64; 6],
     },
     Unlisted(i64),
+    /// The thread mostly sleeps, and was not caught at it.
+    Awake,
     /// The call is hidden from us, or there is none. This is the kernel function, if known.
     InKernel(Option<String>),
 }
 
 impl Wait {
-    pub fn of(task: Task, call: Option<Call>, frames: &[Frame]) -> Self {
-        let Some(Call { number, arguments }) = call else {
-            return Self::InKernel(task.wait_channel());
+    pub fn of(task: Task, seen: Seen, frames: &[Frame]) -> Self {
+        let Call { number, arguments } = match seen {
+            Seen::Asleep(Some(call)) => call,
+            Seen::Asleep(None) => return Self::InKernel(task.wait_channel()),
+            Seen::Running => return Self::Awake,
         };
         match syscalls::look_up(number) {
             Some((_, Target::Futex)) => Self::Futex(futex(task, arguments, frames)),
@@ -80,7 +97,7 @@ impl Wait {
     /// Whether the explanation is likely to be in another thread's stack.
     pub fn depends_on_another_thread(&self) -> bool {
         match self {
-            Self::Futex(futex) => !matches!(futex, Futex::Channel | Futex::Parked),
+            Self::Futex(futex) => !matches!(futex, Futex::Channel | Futex::Parked | Futex::Sleep),
             Self::InKernel(Some(function)) => function.contains("futex"),
             _ => false,
         }
@@ -124,7 +141,8 @@ impl Wait {
     pub fn describe(&self, task: Task, known: &mut Descriptors) -> String {
         let (name, target, arguments) = match *self {
             Self::Known { name, target, arguments } => (name, target, arguments),
-            Self::Futex(futex) => return format!("{} (futex)", describe_futex(futex)),
+            Self::Futex(futex) => return format!("{} (futex)", describe_futex(task, futex)),
+            Self::Awake => return "for most of the time, though awake just now".to_owned(),
             Self::Unlisted(number) => return format!("in system call {number}"),
             Self::InKernel(Some(ref function)) => return format!("in the kernel ({function})"),
             Self::InKernel(None) => return "in the kernel".to_owned(),
@@ -143,10 +161,17 @@ impl Wait {
                 };
             }
             Target::Events => {
-                return format!("waiting for events ({name}, fd {})", arguments[0] as RawFd);
+                let fd = arguments[0] as RawFd;
+                return format!("waiting for events{} ({name}, fd {fd})", sources(task, fd, known));
             }
             Target::Time => return format!("sleeping ({name})"),
-            Target::Child => return format!("waiting for a child process ({name})"),
+            Target::Child => {
+                return match task.children()[..] {
+                    [only] => format!("waiting for a child process, pid {only} ({name})"),
+                    _ => format!("waiting for a child process ({name})"),
+                };
+            }
+            Target::Resumed => return format!("in a timed wait, resumed after a stop ({name})"),
             Target::Signal => return format!("waiting for a signal ({name})"),
             Target::Futex | Target::Other => return format!("in {name}"),
         };
@@ -162,16 +187,29 @@ impl Wait {
     }
 }
 
+/// Names the first few network sockets that an epoll descriptor watches, if it has any.
+fn sources(task: Task, epoll: RawFd, known: &mut Descriptors) -> String {
+    let watched = descriptor::watched_by(task, epoll);
+    let sockets = watched.iter().filter_map(|&fd| known.network_address(task, fd));
+    let named: Vec<_> = sockets.take(NAMED_LIMIT).collect();
+    match (named.join(" or "), watched.len() - named.len()) {
+        (named, _) if named.is_empty() => named,
+        (named, 0) => format!(" on {named}"),
+        (named, 1) => format!(" on {named} or 1 other descriptor"),
+        (named, others) => format!(" on {named} or {others} other descriptors"),
+    }
+}
+
 fn futex(task: Task, [address, operation, expected, ..]: [u64; 6], frames: &[Frame]) -> Futex {
     let names = || frames.iter().take(FUTEX_DEPTH).filter_map(Frame::function);
     let is_in = |part: &&str| names().any(|name| name.contains(part));
     let by_name = FUTEX_USERS.iter().find(|(parts, _)| parts.iter().any(is_in));
     let inherits_priority = operation as i32 & 0x7f == libc::FUTEX_LOCK_PI;
-    // Without names, the value waited on still tells: both glibc and Rust mark a contended mutex
+    // Without names, the value waited on is a hint: both glibc and Rust mark a contended mutex
     // with 2, and Rust a parked thread with -1.
     let futex = match (by_name, expected as i32) {
         (Some(&(_, futex)), _) => futex,
-        (None, 2) => Futex::Lock { holder: None },
+        (None, 2) => Futex::LikelyLock,
         (None, _) if inherits_priority => Futex::Lock { holder: None },
         (None, -1) => Futex::Parked,
         (None, _) => Futex::Unrecognised,
@@ -184,12 +222,17 @@ fn futex(task: Task, [address, operation, expected, ..]: [u64; 6], frames: &[Fra
     futex
 }
 
-fn describe_futex(futex: Futex) -> String {
+fn describe_futex(task: Task, futex: Futex) -> String {
     match futex {
+        Futex::Lock { holder } if holder == Some(task.tid) => {
+            "waiting on a lock that it holds itself"
+        }
         Futex::Lock { holder: Some(tid) } => {
             return format!("waiting on a lock held by thread {tid}");
         }
         Futex::Lock { holder: None } => "waiting on a lock",
+        Futex::LikelyLock => "waiting for another thread, probably on a lock",
+        Futex::Sleep => "sleeping",
         Futex::Join => "waiting for a thread to end",
         Futex::Condition => "waiting on a condition variable",
         Futex::Channel => "waiting on a channel",

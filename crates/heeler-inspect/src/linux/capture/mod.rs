@@ -7,25 +7,31 @@
 mod ptrace;
 #[allow(unsafe_code)]
 mod timer;
+mod turn;
 
+use std::sync::atomic::AtomicI32;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use gimli::{Register, X86_64};
 
-use super::procfs::{self, Call, Position, State, Task};
+use super::procfs::{self, Call, Position, Process, State, Task};
 use super::stack::AddressSpace;
+use crate::Cause;
 
 /// The most bytes copied from a thread that is not kept waiting by the copy.
 const COPY_LIMIT: u64 = 1 << 20;
 
+/// How long a thread may be in the state that its cause does not describe, before that is believed.
+pub(super) const SETTLING: Duration = Duration::from_millis(10);
+
 /// What may be done to a thread that is running.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Method {
+#[derive(Clone, Copy)]
+pub(super) enum Method<'a> {
     /// Nothing: only wait for it to fall asleep.
     Watch,
     Timer,
-    Ptrace,
+    Ptrace(&'a Process),
 }
 
 /// The general registers and the instruction pointer, in DWARF's order. Some may be unknown.
@@ -111,7 +117,7 @@ pub(super) enum NoStack {
     OldKernel,
     NotDumpable,
     Denied,
-    CannotAttach(io::Error),
+    Debugged,
     NotNative,
     OutOfTime,
     Failed(io::Error),
@@ -119,7 +125,11 @@ pub(super) enum NoStack {
 
 impl From<io::Error> for NoStack {
     fn from(error: io::Error) -> Self {
-        if procfs::is_gone(&error) { Self::Ended } else { Self::Failed(error) }
+        match error.kind() {
+            _ if procfs::is_gone(&error) => Self::Ended,
+            io::ErrorKind::PermissionDenied => Self::Denied,
+            _ => Self::Failed(error),
+        }
     }
 }
 
@@ -136,70 +146,95 @@ impl fmt::Display for NoStack {
                 "the process is not dumpable, as after setuid; see PR_SET_DUMPABLE in prctl(2)"
             }
             Self::Denied => {
-                "the kernel denies access; that needs CAP_SYS_PTRACE or kernel.yama.ptrace_scope=0"
+                "the kernel denies access: see CAP_SYS_PTRACE, kernel.yama.ptrace_scope and seccomp"
             }
             Self::NotNative => "this is a kernel thread or a 32-bit program",
             Self::OutOfTime => "the time for taking stacks ran out",
-            Self::CannotAttach(error) => {
-                return write!(f, "cannot attach, perhaps as a debugger already has: {error}");
-            }
+            Self::Debugged => "a debugger or tracer is attached to the thread",
             Self::Failed(error) => return write!(f, "cannot copy it: {error}"),
         })
     }
 }
 
+/// What a thread was last seen doing.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Seen {
+    Running,
+    /// In this system call, if it is in one that we may see.
+    Asleep(Option<Call>),
+}
+
 pub(super) struct Capture {
     pub snapshot: Result<Snapshot, NoStack>,
-    /// The system call in which the thread was last seen asleep.
-    pub call: Option<Call>,
+    pub seen: Seen,
 }
 
 /// Copies a thread's stack, trying at least once and until `deadline`.
-pub(super) fn take(task: Task, space: &AddressSpace, method: Method, deadline: Instant) -> Capture {
-    let mut call = None;
-    let snapshot = keep_trying(task, space, method, deadline, &mut call);
-    Capture { snapshot, call }
+///
+/// The stack is to show `cause`: not a busy thread's brief nap, nor a blocked one's brief waking.
+pub(super) fn take(
+    task: Task,
+    space: &AddressSpace,
+    method: Method<'_>,
+    cause: Cause,
+    deadline: Instant,
+) -> Capture {
+    let mut seen = Seen::Running;
+    let snapshot = keep_trying(task, space, method, cause, deadline, &mut seen);
+    Capture { snapshot, seen }
 }
 
 fn keep_trying(
     task: Task,
     space: &AddressSpace,
-    method: Method,
+    method: Method<'_>,
+    cause: Cause,
     deadline: Instant,
-    call: &mut Option<Call>,
+    seen: &mut Seen,
 ) -> Result<Snapshot, NoStack> {
-    if !space.is_64_bit() {
-        return Err(NoStack::NotNative);
-    }
     let started = Instant::now();
     let mut request: Option<timer::Request> = None;
+    let mut obstacle = match method {
+        Method::Watch => NoStack::Running,
+        _ => NoStack::NotScheduled,
+    };
+    // How often the thread has gone to sleep, and when that number was first seen.
+    let mut sleep = (u64::MAX, started);
     loop {
         if let Some(snapshot) = request.as_ref().and_then(timer::Request::answer) {
+            *seen = Seen::Running;
             return Ok(snapshot);
         }
-        let status = task.status()?;
-        let mut obstacle = NoStack::NotScheduled;
+        let (status, now) = (task.status()?, Instant::now());
+        if status.voluntary_switches != sleep.0 {
+            sleep = (status.voluntary_switches, now);
+        }
         match (status.state.ok_or(NoStack::Ended)?, method) {
-            (State::Runnable, Method::Watch) => obstacle = NoStack::Running,
-            (State::Runnable, Method::Ptrace) => return ptrace::snapshot(task, space, deadline),
+            (State::Runnable, _) if !space.is_64_bit() => return Err(NoStack::NotNative),
+            (State::Runnable, _) if cause == Cause::Blocked && now < started + SETTLING => {}
+            (State::Runnable, Method::Watch) => {}
+            (State::Runnable, Method::Ptrace(_)) if status.traced => return Err(NoStack::Debugged),
+            (State::Runnable, Method::Ptrace(process)) => {
+                *seen = Seen::Running;
+                return ptrace::snapshot(process, task, space, deadline);
+            }
             (State::Runnable, Method::Timer) if request.is_some() => {}
             (State::Runnable, Method::Timer) => match timer::Request::send(task.tid, &status) {
-                Ok(sent) => request = Some(sent),
+                Ok(sent) => (request, obstacle) = (Some(sent), NoStack::NotScheduled),
                 // The thread may yet unmask the signal or fall asleep.
                 Err(reason) => obstacle = reason,
             },
-            _ => match copy_asleep(task, space, status.voluntary_switches, call) {
+            _ if cause == Cause::Busy && now < sleep.1 + SETTLING => {}
+            _ => match copy_asleep(task, space, sleep.0, seen) {
                 Ok(Some(snapshot)) => return Ok(snapshot),
-                Ok(None) if method == Method::Watch => obstacle = NoStack::Running,
                 Ok(None) => {}
                 // A thread that only naps can still answer the timer.
                 Err(reason) if request.is_some() => obstacle = reason,
                 Err(reason) => return Err(reason),
             },
         }
-        let now = Instant::now();
         if now >= deadline {
-            return request.as_ref().and_then(timer::Request::answer).ok_or(obstacle);
+            return Err(obstacle);
         }
         std::thread::sleep(((now - started) / 16).max(Duration::from_micros(100)));
     }
@@ -210,15 +245,18 @@ fn copy_asleep(
     task: Task,
     space: &AddressSpace,
     sleeps: u64,
-    call: &mut Option<Call>,
+    seen: &mut Seen,
 ) -> Result<Option<Snapshot>, NoStack> {
+    let before = std::mem::replace(seen, Seen::Asleep(None));
+    if !space.is_64_bit() {
+        return Err(NoStack::NotNative);
+    }
     let position = task.position().map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied if task.is_own() => NoStack::NotDumpable,
-        io::ErrorKind::PermissionDenied => NoStack::Denied,
         _ => error.into(),
     })?;
+    *seen = position.map_or(before, |position| Seen::Asleep(position.call));
     let Some(position) = position else { return Ok(None) };
-    *call = position.call;
     let snapshot = Snapshot::copy(task, space, Registers::at(position));
     // In this order: a thread that ran and is asleep again has been counted by the second read.
     let held_still =

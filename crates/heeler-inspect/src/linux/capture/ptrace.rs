@@ -4,11 +4,12 @@ use std::ffi::c_int;
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
-use super::super::procfs::Task;
+use super::super::procfs::{Process, Task};
 use super::super::stack::AddressSpace;
 use super::{NoStack, Registers, Snapshot};
 
 pub(super) fn snapshot(
+    process: &Process,
     task: Task,
     space: &AddressSpace,
     deadline: Instant,
@@ -17,16 +18,22 @@ pub(super) fn snapshot(
     // tracer is a thread that ends here.
     thread::scope(|scope| {
         let tracer = thread::Builder::new().name("heeler-ptrace".to_owned());
-        let tracer = tracer.spawn_scoped(scope, || trace(task, space, deadline))?;
+        let tracer = tracer.spawn_scoped(scope, || trace(process, task, space, deadline))?;
         tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
-fn trace(task: Task, space: &AddressSpace, deadline: Instant) -> Result<Snapshot, NoStack> {
-    command(libc::PTRACE_SEIZE as _, task, 0).map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => NoStack::CannotAttach(error),
-        _ => error.into(),
-    })?;
+fn trace(
+    process: &Process,
+    task: Task,
+    space: &AddressSpace,
+    deadline: Instant,
+) -> Result<Snapshot, NoStack> {
+    // Seizing does nothing to a thread, and keeps its id from being reused while we check whose it is.
+    command(libc::PTRACE_SEIZE as _, task, 0)?;
+    if !process.has(task) {
+        return Err(NoStack::Ended);
+    }
     command(libc::PTRACE_INTERRUPT as _, task, 0)?;
 
     // Polling, because `waitpid` could take an exit status that the caller is waiting for.

@@ -5,39 +5,22 @@
 //! call fail with `EINTR`. The handler copies and returns. Unwinding there would crash or deadlock
 //! a thread that was itself unwinding.
 //!
-//! # Who may touch a slot
-//! A slot's `state` says who owns its `answer`, and every handover is a release and an acquire.
-//!
-//! ```text
-//! FREE ─► RESERVED ─► a thread's id ─► COPYING ─► ANSWERED ─► FREE
-//!         requester   nobody           handler    requester
-//! ```
-//!
-//! A requester that gives up frees the slot, and a late signal then finds nothing addressed to its
-//! thread. If the handler is already copying, the requester cannot wait, as the thread may not be
-//! scheduled again for long: it leaves `ABANDONED`, and the handler frees the slot. Slots are
-//! static, so no handler can outlive its buffer.
+//! A [`Turn`] says who may touch a slot's answer. Slots are static, so no handler can outlive its
+//! buffer.
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Mutex, PoisonError};
 use std::{io, mem, ptr};
 
 use super::super::procfs::Status;
 use super::super::system;
-use super::{NoStack, Registers, Snapshot};
+use super::turn::{FREE, Turn};
+use super::{AtomicI32, NoStack, Registers, Snapshot};
 
 /// The most bytes copied, which bounds how long the thread is kept from its work.
 const COPY_LIMIT: usize = 256 * 1024;
 const PAGE: usize = 4096;
-
-const FREE: i32 = 0;
-const RESERVED: i32 = -1;
-const COPYING: i32 = -2;
-const ANSWERED: i32 = -3;
-const ABANDONED: i32 = -4;
 
 struct Answer {
     registers: [u64; 17],
@@ -46,26 +29,20 @@ struct Answer {
 }
 
 struct Slot {
-    state: AtomicI32,
+    turn: Turn,
     answer: UnsafeCell<Answer>,
 }
 
-// SAFETY: `state` gives `answer` to one thread at a time.
+// SAFETY: `turn` gives `answer` to one thread at a time.
 unsafe impl Sync for Slot {}
 
 /// All zeroes, so a slot takes no memory until it is used.
 static SLOTS: [Slot; 8] = [const {
     Slot {
-        state: AtomicI32::new(FREE),
+        turn: Turn(AtomicI32::new(FREE)),
         answer: UnsafeCell::new(Answer { registers: [0; 17], length: 0, stack: [0; COPY_LIMIT] }),
     }
 }; 8];
-
-impl Slot {
-    fn advance(&self, from: i32, to: i32) -> bool {
-        self.state.compare_exchange(from, to, AcqRel, Acquire).is_ok()
-    }
-}
 
 /// An outstanding request, which is withdrawn when dropped.
 pub(super) struct Request {
@@ -82,14 +59,14 @@ impl Request {
         if status.masked_signals >> (signal - 1) & 1 == 1 {
             return Err(NoStack::Masked);
         }
-        let slot = SLOTS.iter().find(|slot| slot.advance(FREE, RESERVED));
+        let slot = SLOTS.iter().find(|slot| slot.turn.reserve());
         let mut request = Self { slot: slot.ok_or(NoStack::OutOfTime)?, timer: None };
 
         // SAFETY: the slot is reserved for this thread.
         let answer = unsafe { &mut *request.slot.answer.get() };
         // Take the buffer's page faults here, and not in the handler.
         answer.stack.iter_mut().step_by(PAGE).for_each(|byte| *byte = 0);
-        request.slot.state.store(tid.cast_signed(), Release);
+        request.slot.turn.ask(tid);
         request.start_timer(tid, signal)?;
         Ok(request)
     }
@@ -117,7 +94,7 @@ impl Request {
     }
 
     pub fn answer(&self) -> Option<Snapshot> {
-        (self.slot.state.load(Acquire) == ANSWERED).then(|| {
+        self.slot.turn.is_answered().then(|| {
             // SAFETY: an answered slot belongs to its requester until that is dropped.
             let answer = unsafe { &*self.slot.answer.get() };
             let stack = answer.stack[..answer.length].to_vec();
@@ -132,8 +109,7 @@ impl Drop for Request {
             // SAFETY: the timer is ours, and is deleted once.
             unsafe { libc::timer_delete(timer) };
         }
-        let release = |state| Some(if state == COPYING { ABANDONED } else { FREE });
-        let _ = self.slot.state.fetch_update(AcqRel, Acquire, release);
+        self.slot.turn.withdraw();
     }
 }
 
@@ -199,20 +175,15 @@ extern "C" fn copy_own_stack(_: c_int, _: *mut libc::siginfo_t, context: *mut c_
     let length = control_block.wrapping_sub(stack_pointer).min(COPY_LIMIT);
 
     for slot in &SLOTS {
-        // The load keeps the handler from writing to, and so faulting in, slots never used.
-        if slot.state.load(Acquire) != tid.cast_signed()
-            || !slot.advance(tid.cast_signed(), COPYING)
-        {
-            continue;
-        }
-        // SAFETY: a slot that is being copied to belongs to the handler.
-        let answer = unsafe { &mut *slot.answer.get() };
-        answer.registers = DWARF_ORDER.map(|register| saved[register as usize].cast_unsigned());
-        let copied = system::read_memory(tid, stack_pointer as u64, &mut answer.stack[..length]);
-        answer.length = copied.unwrap_or(0);
-        if !slot.advance(COPYING, ANSWERED) {
-            slot.state.store(FREE, Release);
-        }
+        slot.turn.answer(tid, || {
+            // SAFETY: it is the handler's turn.
+            let answer = unsafe { &mut *slot.answer.get() };
+            for (value, register) in answer.registers.iter_mut().zip(DWARF_ORDER) {
+                *value = saved[register as usize].cast_unsigned();
+            }
+            let stack = &mut answer.stack[..length];
+            answer.length = system::read_memory(tid, stack_pointer as u64, stack).unwrap_or(0);
+        });
     }
     // SAFETY: as above.
     unsafe { *libc::__errno_location() = errno };

@@ -1,129 +1,203 @@
 //! The little that unwinding needs to read of x86-64 machine code.
 //!
 //! The kernel tells only the stack and instruction pointers of a sleeping thread, but a function
-//! with a frame pointer is unwound from `rbp`. Its prologue shows how far above `rsp` that is.
+//! with a frame pointer is unwound from `rbp`. Adding up what its instructions do to `rsp` gives
+//! the same answer, and serves code without unwind tables too.
 
-/// What a prologue does to the stack after `mov rbp, rsp`.
-#[derive(Debug, PartialEq)]
-pub(super) struct Prologue {
+use std::collections::BTreeMap;
+
+use yaxpeax_arch::LengthedInstruction;
+use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Opcode, Operand, RegSpec};
+
+/// The largest function that is read.
+const FUNCTION_LIMIT: usize = 256 * 1024;
+
+/// The step of the loop that touches each page of a large frame.
+const PROBE_STEP: i64 = 4096;
+
+/// How far `rsp` is below a function's return address.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Depth {
     /// The bytes pushed and reserved.
-    pub depth: u64,
+    pub bytes: i64,
     /// The most bytes that aligning the stack may have added.
-    pub padding: u64,
+    pub padding: u8,
 }
 
-/// Reads a prologue from `code`, which starts just after `mov rbp, rsp`.
-pub(super) fn prologue(mut code: &[u8]) -> Option<Prologue> {
-    let (mut depth, mut padding) = (0_i64, 0);
-    // A large frame is reserved by a loop that touches each page until `rsp` equals `r11`.
-    let mut depth_after_probing = None;
-    let wide = |bytes: [&u8; 4]| i64::from(i32::from_le_bytes(bytes.map(|byte| *byte)));
-    loop {
-        let (length, growth) = match code {
-            [0x50..=0x57, ..] => (1, 8),                                   // push
-            [0x41, 0x50..=0x57, ..] => (2, 8),                             // push r8 to r15
-            [0x48, 0x83, 0xec, n, ..] => (4, n.cast_signed().into()),      // sub rsp, n
-            [0x48, 0x83, 0xc4, 0x80, ..] => (4, 128),                      // add rsp, -128
-            [0x48, 0x81, 0xec, a, b, c, d, ..] => (7, wide([a, b, c, d])), // sub rsp, n
-            [0x48, 0x83, 0xe4, mask, ..] => {
-                padding = u64::from(!mask); // and rsp, mask
-                (4, 0)
-            }
-            [0x49, 0x81, 0xeb, a, b, c, d, ..] => {
-                depth_after_probing = Some(depth + wide([a, b, c, d])); // sub r11, n
-                (7, 0)
-            }
-            [0x4c, 0x8d, 0x9c, 0x24, a, b, c, d, ..] => {
-                depth_after_probing = Some(depth - wide([a, b, c, d])); // lea r11, [rsp - n]
-                (8, 0)
-            }
-            [0x75, _, ..] => match depth_after_probing.take() {
-                Some(target) => (2, target - depth), // jne, which closes the loop
-                None => break,
-            },
-            _ => match plain_instruction(code) {
-                Some(length) if length <= code.len() => (length, 0),
-                _ => break,
-            },
-        };
-        depth = depth.checked_add(growth).filter(|depth| (0..1 << 32).contains(depth))?;
-        code = &code[length..];
+/// What an instruction means for the depth.
+enum Effect {
+    Grow(i64),
+    Align(u8),
+    /// Sets `r11` this far below `rsp`, for a loop that probes down to it.
+    Aim(i64),
+    /// Resets `rsp` from `rbp`, in an epilogue.
+    Leave,
+    /// Moves `rsp` by an amount known only at run time, as `alloca` does.
+    Dynamic,
+    /// Distances are from the next instruction.
+    Branch(i64),
+    Jump(Option<i64>),
+    Call,
+    End,
+    Filler,
+    Nothing,
+}
+
+/// The depth at the instruction that holds the byte at `offset`.
+pub(super) fn depth_at(function: &[u8], offset: usize) -> Option<Depth> {
+    *depths(function)?.range(..=offset).next_back()?.1
+}
+
+/// The depth at each instruction, where it is known. `None` if it can vary from run to run.
+fn depths(function: &[u8]) -> Option<BTreeMap<usize, Option<Depth>>> {
+    if function.len() > FUNCTION_LIMIT {
+        return None;
     }
-    Some(Prologue { depth: depth.cast_unsigned(), padding })
+    let mut depths = BTreeMap::from([(0, Some(Depth::default()))]);
+    let (mut falling_through, mut offset, mut aim) = (None, 0, None);
+    // A block that no earlier jump names, such as a case of a jump table, is taken to be as deep as
+    // the last jump within the frame, or else the first call.
+    let mut body = Some(Depth::default());
+
+    while offset < function.len() {
+        let (instruction, length) = decode(&function[offset..])?;
+        // A jump's word counts for more than the last instruction's, which may never return.
+        let arriving = depths.get(&offset).copied().or(falling_through);
+        let mut depth = arriving.unwrap_or(body);
+        depths.insert(offset, depth);
+        offset += length;
+
+        let effect = effect(&instruction);
+        match effect {
+            Effect::Grow(bytes) => depth = depth.and_then(|depth| depth.grown(bytes)),
+            Effect::Align(padding) => depth = depth.map(|depth| Depth { padding, ..depth }),
+            Effect::Aim(bytes) => aim = depth.and_then(|depth| depth.grown(bytes)),
+            Effect::Leave => depth = None,
+            Effect::Dynamic => return None,
+            Effect::Call => body = body.filter(|body| body.bytes > 0).or(depth),
+            Effect::Branch(distance) | Effect::Jump(Some(distance)) => {
+                let target = offset.checked_add_signed(distance as isize);
+                let target = target.filter(|&target| target < function.len());
+                let there = target.and_then(|target| *depths.entry(target).or_insert(depth));
+                if let (Some(here), Some(there)) = (depth, there)
+                    && here != there
+                    && distance < 0
+                {
+                    // Of loops that move `rsp`, only a probing one has a known end.
+                    depth = Some(aim.take().filter(|_| there.grown(PROBE_STEP) == Some(here))?);
+                }
+            }
+            _ => {}
+        }
+        if matches!(effect, Effect::Branch(_) | Effect::Jump(_)) {
+            body = depth.filter(|depth| depth.bytes > 0).or(body);
+        }
+        falling_through = match effect {
+            Effect::Jump(_) | Effect::End => None,
+            Effect::Filler => arriving,
+            _ => Some(depth),
+        };
+    }
+    Some(depths)
 }
 
-/// The length of one of the moves and sums that compilers schedule into a prologue.
-fn plain_instruction(code: &[u8]) -> Option<usize> {
-    let prefixes = code.iter().take_while(|byte| matches!(byte, 0x64 | 0x66 | 0xf2 | 0xf3)).count();
-    let rex = code.get(prefixes).copied().filter(|byte| byte & 0xf0 == 0x40);
-    let start = prefixes + usize::from(rex.is_some());
-    let full = if code.first() == Some(&0x66) { 2 } else { 4 };
-    let length = match code.get(start..)? {
-        [0xb8..=0xbf, ..] => 1 + if rex.is_some_and(|rex| rex & 8 != 0) { 8 } else { full },
-        [0x83, 0xc4, ..] if rex == Some(0x48) => return None, // add rsp: the prologue is over
-        [0x80 | 0x83 | 0xc1 | 0xc6, operand @ ..] => 2 + operand_length(operand)?,
-        [0x81 | 0xc7, operand @ ..] => 1 + operand_length(operand)? + full,
-        [
-            0x01 | 0x29 | 0x31 | 0x33 | 0x39 | 0x3b | 0x63 | 0x85 | 0x88..=0x8b | 0x8d,
-            operand @ ..,
-        ] => 1 + operand_length(operand)?,
-        [
-            0x0f,
-            0x10 | 0x11 | 0x28 | 0x29 | 0x57 | 0x6c | 0x6e | 0x6f | 0xb6 | 0xb7 | 0xef,
-            operand @ ..,
-        ] => 2 + operand_length(operand)?,
-        _ => return None,
-    };
-    Some(start + length)
+impl Depth {
+    fn grown(self, by: i64) -> Option<Self> {
+        Some(Self { bytes: self.bytes.checked_add(by).filter(|&bytes| bytes >= 0)?, ..self })
+    }
 }
 
-/// The length of a ModRM byte with the index and displacement that it calls for.
-fn operand_length(operand: &[u8]) -> Option<usize> {
-    let (mode, base) = (operand.first()? >> 6, operand.first()? & 7);
-    let indexed = mode != 3 && base == 4;
-    let base = if indexed { operand.get(1)? & 7 } else { base };
-    let displacement = match (mode, base) {
-        (1, _) => 1,
-        (2, _) | (0, 5) => 4,
-        _ => 0,
-    };
-    Some(1 + usize::from(indexed) + displacement)
+fn decode(code: &[u8]) -> Option<(Instruction, usize)> {
+    let instruction = InstDecoder::default().decode_slice(code).ok()?;
+    Some((instruction, instruction.len().to_const() as usize))
 }
 
-/// Whether a function may move `rsp` by an amount known only at run time, as `alloca` does.
-/// A chance match in the middle of an instruction only shortens a stack.
-pub(super) fn has_dynamic_frame(function: &[u8]) -> bool {
-    function.windows(3).any(|code| match *code {
-        [0x48, 0x89, 0xec] => false, // mov rsp, rbp
-        [0x48 | 0x4c, 0x29 | 0x89, operand] => operand & 0xc7 == 0xc4, // sub or mov rsp, register
-        _ => false,
-    })
+fn operand(instruction: &Instruction, index: u8) -> Operand {
+    if index < instruction.operand_count() { instruction.operand(index) } else { Operand::Nothing }
+}
+
+fn constant(operand: &Operand) -> Option<i64> {
+    match *operand {
+        Operand::ImmediateI8 { imm } => Some(imm.into()),
+        Operand::ImmediateI32 { imm } => Some(imm.into()),
+        Operand::ImmediateI64 { imm } => Some(imm),
+        _ => None,
+    }
+}
+
+/// How far from `register` an operand is, if it is given that way.
+fn relative_to(register: RegSpec, operand: &Operand) -> Option<i64> {
+    match *operand {
+        Operand::Register { reg: base } | Operand::MemDeref { base } if base == register => Some(0),
+        Operand::Disp { base, disp } if base == register => Some(disp.into()),
+        _ => None,
+    }
+}
+
+fn effect(instruction: &Instruction) -> Effect {
+    let (target, source) = (operand(instruction, 0), operand(instruction, 1));
+    let writes = |reg| target == Operand::Register { reg };
+    let below_stack = relative_to(RegSpec::rsp(), &source).map(|distance| -distance);
+    match instruction.opcode() {
+        Opcode::PUSH | Opcode::PUSHF => Effect::Grow(8),
+        Opcode::CMP | Opcode::TEST => Effect::Nothing,
+        opcode if writes(RegSpec::rsp()) => match (opcode, constant(&source), below_stack) {
+            (Opcode::SUB, Some(bytes), _) | (Opcode::LEA, _, Some(bytes)) => Effect::Grow(bytes),
+            (Opcode::ADD, Some(bytes), _) => Effect::Grow(bytes.saturating_neg()),
+            (Opcode::AND, Some(mask @ -256..0), _) => Effect::Align(!mask as u8),
+            (Opcode::LEA, ..) if relative_to(RegSpec::rbp(), &source).is_some() => Effect::Leave,
+            (Opcode::MOV, ..) if source == Operand::Register { reg: RegSpec::rbp() } => {
+                Effect::Leave
+            }
+            _ => Effect::Dynamic,
+        },
+        Opcode::POP | Opcode::POPF => Effect::Grow(-8),
+        Opcode::LEAVE => Effect::Leave,
+        Opcode::ENTER => Effect::Dynamic,
+        Opcode::SUB if writes(RegSpec::r11()) => {
+            constant(&source).map_or(Effect::Nothing, Effect::Aim)
+        }
+        Opcode::LEA if writes(RegSpec::r11()) => below_stack.map_or(Effect::Nothing, Effect::Aim),
+        Opcode::CALL => Effect::Call,
+        Opcode::JMP => Effect::Jump(constant(&target)),
+        opcode if opcode.is_jcc() => constant(&target).map_or(Effect::Nothing, Effect::Branch),
+        Opcode::RETURN | Opcode::UD2 | Opcode::HLT => Effect::End,
+        Opcode::NOP | Opcode::INT => Effect::Filler,
+        _ => Effect::Nothing,
+    }
 }
 
 /// Where a call instruction leads. Distances are from its return address.
 #[derive(Debug, PartialEq)]
 pub(super) enum Callee {
-    At(i32),
-    StoredAt(i32),
+    At(i64),
+    StoredAt(i64),
     Computed,
 }
 
 /// The call that ends exactly where `code` does, if there is one.
 pub(super) fn call_ending(code: [u8; 7]) -> Option<Callee> {
-    match code {
-        [_, _, 0xe8, distance @ ..] => Some(Callee::At(i32::from_le_bytes(distance))),
-        [_, 0xff, 0x15, distance @ ..] => Some(Callee::StoredAt(i32::from_le_bytes(distance))),
-        _ => (0..6).find_map(|start| {
-            let (opcode, operand) = (code[start], &code[start + 1..]);
-            let calls = opcode == 0xff && operand[0] >> 3 & 7 == 2;
-            (calls && operand_length(operand) == Some(operand.len())).then_some(Callee::Computed)
-        }),
-    }
+    // The commonest lengths come first, as the tail of one call can read as another.
+    [5, 6, 2, 3, 4, 7].into_iter().find_map(|length| {
+        let (instruction, decoded) = decode(&code[code.len() - length..])?;
+        let target = operand(&instruction, 0);
+        let callee = constant(&target)
+            .map(Callee::At)
+            .or(relative_to(RegSpec::RIP, &target).map(Callee::StoredAt));
+        (instruction.opcode() == Opcode::CALL && decoded == length)
+            .then_some(callee.unwrap_or(Callee::Computed))
+    })
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
+    use gimli::{CfaRule, UnwindContext, X86_64};
+
     use super::super::super::garbage;
+    use super::super::image::Image;
+    use super::super::symbols::Symbols;
     use super::*;
 
     fn bytes(listing: &str) -> Vec<u8> {
@@ -132,27 +206,59 @@ mod tests {
         (0..digits.len()).step_by(2).map(byte).collect()
     }
 
-    /// push r15; mov r11, rsp; sub r11, 0x10000; the probing loop; sub rsp, 0x18
+    /// push r15; mov r11, rsp; sub r11, 0x10000; the probing loop; sub rsp, 0x18; call rax
     const PROBING: &str =
-        "4157 4989e3 4981eb00000100 4881ec00100000 48c7042400000000 4c39dc 75ec 4883ec18";
+        "4157 4989e3 4981eb00000100 4881ec00100000 48c7042400000000 4c39dc 75ec 4883ec18 ffd0";
 
     #[test]
-    fn adds_up_what_a_prologue_reserves() {
-        for (listing, depth, padding) in [
-            ("4157 4156 53 4883ec28 e800000000 50", 64, 0),
-            ("4157 4989ff 4156 488d3510000000 53 4881ec08010000", 288, 0),
-            ("53 4883e4c0 4883c480", 136, 63),
-            (PROBING, 0x10020, 0),
-            ("", 0, 0),
+    fn adds_up_what_a_function_has_reserved_by_its_last_instruction() {
+        let known = |bytes, padding| Some(Depth { bytes, padding });
+        for (situation, listing, expected) in [
+            ("a pushed argument", "4157 4156 53 4883ec28 e800000000 50 ffd0", known(72, 0)),
+            ("vector code in the prologue", "55 c5f9efc0 4881ec08010000 ffd0", known(272, 0)),
+            ("an aligned frame", "53 4883e4c0 4883c480 ffd0", known(136, 63)),
+            ("a probed frame", PROBING, known(0x10020, 0)),
+            ("past an early return", "55 53 7403 5b 5d c3 ffd0", known(16, 0)),
+            ("past a call that does not return", "55 7403 50 ffd0 ffd0", known(8, 0)),
+            ("a case of a jump table", "55 ffe0 c9 c3 ffd0", known(8, 0)),
+            ("alloca", "55 4829c4 ffd0", None),
+            ("a loop that pushes", "55 50 75fd ffd0", None),
         ] {
-            assert_eq!(prologue(&bytes(listing)), Some(Prologue { depth, padding }), "{listing}");
+            let code = bytes(listing);
+            assert_eq!(depth_at(&code, code.len() - 1), expected, "{situation}");
         }
     }
 
+    /// Where a function has no frame pointer, its unwind table holds the true depth.
     #[test]
-    fn tells_alloca_from_an_epilogue() {
-        assert!(has_dynamic_frame(&bytes("4883e0f0 4829c4")));
-        assert!(!has_dynamic_frame(&bytes("4929c4 4889ec 5d c3")));
+    fn agrees_with_the_compilers_at_the_calls_in_real_code() {
+        let libc = garbage::loaded_library("/libc.so");
+        for path in [libc.as_path(), Path::new("/proc/self/exe")] {
+            let image = Image::open(path).unwrap();
+            let functions = Symbols::read(&image).extents();
+            let calls = functions.into_iter().filter_map(|function| judge_calls(&image, function));
+            let verdicts: Vec<bool> = calls.flatten().collect();
+            let (all, wrong) = (verdicts.len(), verdicts.iter().filter(|&&right| !right).count());
+            println!("{path:?}: {wrong} of {all} wrong");
+            // Only exception handlers, to which no jump leads, are ever misjudged.
+            assert!(all > 0 && wrong * 1_000 < all, "{path:?}: {wrong} of {all} wrong");
+        }
+    }
+
+    /// Whether the depth is right, at each call for which the unwind table gives it.
+    fn judge_calls(image: &Image, (start, length): (u64, u64)) -> Option<Vec<bool>> {
+        let (entry, code) = (image.unwind_entry(start)?, image.code(start, length)?);
+        let mut context = UnwindContext::new();
+        let mut truth = |at: usize| match *entry.row(&mut context, start + at as u64)?.cfa() {
+            CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => Some(offset - 8),
+            _ => None,
+        };
+        truth(0).filter(|&depth| depth == 0)?;
+        let verdicts = depths(code)?.into_iter().filter_map(|(at, depth)| {
+            decode(&code[at..]).filter(|(it, _)| it.opcode() == Opcode::CALL)?;
+            Some(depth?.bytes == truth(at)?)
+        });
+        Some(verdicts.collect())
     }
 
     #[test]
@@ -166,10 +272,10 @@ mod tests {
     }
 
     #[test]
-    fn damaged_code_is_read_or_refused() {
-        garbage::assert_survives(&bytes(PROBING), 50_000, |code| {
+    fn seeded_damage_to_code_is_read_or_refused() {
+        garbage::assert_survives(&bytes(PROBING), 20_000, |code| {
             code.first_chunk().copied().and_then(call_ending);
-            !has_dynamic_frame(code) && prologue(code).is_some()
+            depth_at(code, code.len() - 1).inspect(|depth| assert!(depth.bytes >= 0)).is_some()
         });
     }
 }

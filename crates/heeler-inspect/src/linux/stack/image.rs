@@ -1,8 +1,12 @@
 //! An ELF executable or library. Addresses here are the file's own, before it is relocated.
 
+use std::fs::{self, File};
 use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, EndianSlice, UnwindSection};
+use gimli::{BaseAddresses, EhFrame, EhFrameHdr, EndianSlice};
+use gimli::{UnwindContext, UnwindSection, UnwindTableRow};
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable};
@@ -18,6 +22,18 @@ pub(super) struct UnwindEntry<'a> {
     pub function: gimli::FrameDescriptionEntry<Slice<'a>>,
 }
 
+impl UnwindEntry<'_> {
+    /// The rules that hold at `address`.
+    pub fn row(
+        &self,
+        context: &mut UnwindContext<usize>,
+        address: u64,
+    ) -> Option<UnwindTableRow<usize>> {
+        let Self { section, bases, function } = self;
+        function.unwind_info_for_address(section, bases, context, address).ok().cloned()
+    }
+}
+
 pub(super) struct Image {
     pub bytes: Bytes,
 }
@@ -26,6 +42,13 @@ impl Image {
     pub fn new(bytes: Bytes) -> Option<Self> {
         let image = Self { bytes };
         image.header().is_some().then_some(image)
+    }
+
+    pub fn open(path: &Path) -> Option<Self> {
+        // The inspected program chooses these paths, and opening a device or a FIFO has effects.
+        fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+        Self::new(Bytes::map(&file).ok()?)
     }
 
     fn header(&self) -> Option<&FileHeader64<Le>> {
@@ -74,8 +97,12 @@ impl Image {
         })
     }
 
+    pub fn code(&self, start: u64, length: u64) -> Option<&[u8]> {
+        self.bytes_from(start)?.get(..length as usize)
+    }
+
     /// The bytes from `address` to the end of its segment.
-    pub fn bytes_from(&self, address: u64) -> Option<&[u8]> {
+    fn bytes_from(&self, address: u64) -> Option<&[u8]> {
         self.loaded_segments().find_map(|segment| {
             let within = address.checked_sub(segment.p_vaddr(Le))? as usize;
             segment.data(Le, &*self.bytes).ok()?.get(within..).filter(|rest| !rest.is_empty())

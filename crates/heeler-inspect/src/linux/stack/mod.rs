@@ -19,8 +19,7 @@ impl Modules {
         let mut frames = Vec::new();
         for address in walk.addresses {
             let path = space.module_path(address);
-            let unnamed =
-                |offset| Frame { function: None, file: None, line: None, module: path, offset };
+            let unnamed = |offset| Frame::unnamed(path, offset);
             match self.at(space, address) {
                 Some((module, offset)) => frames.extend(module.name(unnamed(offset))),
                 None => frames.push(unnamed(space.file_offset(address).unwrap_or(address))),

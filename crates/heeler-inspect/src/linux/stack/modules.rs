@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, OsStr};
-use std::fs::{self, File};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
 use super::super::maps::Mapping;
 use super::super::procfs::Task;
@@ -121,7 +120,7 @@ impl AddressSpace {
             Some(Path::new(path).with_file_name(OsStr::from_bytes(name.to_bytes())))
         });
         beside.into_iter().chain([installed]).find_map(|path| {
-            let debug = open(&self.resolve(&path))?;
+            let debug = Image::open(&self.resolve(&path))?;
             (debug.build_id() == Some(id)).then_some((path, debug))
         })
     }
@@ -150,17 +149,10 @@ impl Identity {
     }
 }
 
-fn open(path: &Path) -> Option<Image> {
-    // The inspected program chooses these paths, and opening a device or a FIFO has effects.
-    Identity::of_file(path)?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    Image::new(Bytes::map(&file).ok()?)
-}
-
 pub(super) struct Module {
     pub image: Image,
     debug_file: Option<(PathBuf, Option<Identity>)>,
-    symbols: Symbols,
+    pub symbols: Symbols,
     named: HashMap<Frame, Vec<Frame>>,
 }
 
@@ -232,7 +224,7 @@ impl Modules {
                 if is_it(&known.image) {
                     return Some(identity);
                 }
-            } else if let Some(image) = open(&path).filter(is_it) {
+            } else if let Some(image) = Image::open(&path).filter(is_it) {
                 self.0.insert(identity.clone(), Module::new(image, space, &code.path));
                 return Some(identity);
             }

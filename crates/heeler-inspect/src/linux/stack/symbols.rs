@@ -1,6 +1,7 @@
 //! Names for addresses: functions from symbol tables, lines and inlined calls from DWARF.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 
 use gimli::{EndianReader, LittleEndian};
@@ -17,6 +18,9 @@ const NAME_LIMIT: usize = 1_000;
 
 /// The most inlined calls reported at one address.
 const INLINED_LIMIT: usize = 32;
+
+/// The most symbols read for one address.
+const ALIAS_LIMIT: usize = 32;
 
 struct Function {
     address: u64,
@@ -41,6 +45,12 @@ impl Symbols {
 
     /// Fills in `unnamed`, preceded by a frame for each call that was inlined at its offset.
     pub fn name(&self, unnamed: &Frame) -> Vec<Frame> {
+        let mut names = self.names(unnamed.offset).into_iter();
+        if names.len() > 1 {
+            // The line tables describe only one of them, which may not be the one that was called.
+            let function = names.next();
+            return vec![Frame { function, same_code: names.collect(), ..unnamed.clone() }];
+        }
         let mut frames = Vec::new();
         let found = self.lines.as_ref().map(|lines| lines.find_frames(unnamed.offset));
         if let Some(Ok(mut calls)) = found.map(addr2line::LookupResult::skip_all_loads) {
@@ -58,25 +68,46 @@ impl Symbols {
         }
         let mut outermost = frames.pop().unwrap_or_else(|| unnamed.clone());
         // Line tables alone give bare names such as `lock`, so the symbol table's name is better.
-        outermost.function = self.function(unnamed.offset).or(outermost.function);
+        outermost.function = names.next().or(outermost.function);
         frames.push(outermost);
         frames
     }
 
-    fn function(&self, address: u64) -> Option<String> {
+    /// The start and length of the function that holds `address`.
+    pub fn extent(&self, address: u64) -> Option<(u64, u64)> {
+        self.holding(address).next().map(|function| (function.address, function.size.into()))
+    }
+
+    #[cfg(test)]
+    pub fn extents(&self) -> Vec<(u64, u64)> {
+        self.functions.iter().map(|function| (function.address, function.size.into())).collect()
+    }
+
+    /// One function may have several symbols.
+    fn holding(&self, address: u64) -> impl Iterator<Item = &Function> {
         let before = &self.functions[..self.functions.partition_point(|it| it.address <= address)];
-        let start = before.last()?.address;
-        let aliases = before.iter().rev().take_while(|function| function.address == start);
-        let names = aliases
-            .filter(|function| address - start < function.size.into())
-            .filter_map(|function| {
-                CStr::from_bytes_until_nul(self.bytes.get(function.name..)?).ok()
-            })
-            .map(CStr::to_string_lossy);
-        // Of `recv`, `__recv` and `__libc_recv`, the one that programs call.
+        let aliases = before.chunk_by(|one, other| one.address == other.address).next_back();
+        aliases.into_iter().flatten().filter(move |it| address - it.address < it.size.into())
+    }
+
+    /// Several names mean that the compiler merged functions whose code was the same.
+    fn names(&self, address: u64) -> BTreeSet<String> {
+        let symbols = self.holding(address).take(ALIAS_LIMIT).filter_map(|function| {
+            Some(
+                CStr::from_bytes_until_nul(self.bytes.get(function.name..)?)
+                    .ok()?
+                    .to_string_lossy(),
+            )
+        });
+        let (mangled, plain): (Vec<_>, Vec<_>) = symbols.partition(|symbol| is_mangled(symbol));
+        // C's aliases are one function. Of `recv`, `__recv` and `__libc_recv`, programs call the first.
         let plainness =
-            |name: &Cow<str>| (name.starts_with('_'), name.find('@').unwrap_or(name.len()));
-        names.min_by_key(plainness).map(|name| readable(&name))
+            |name: &&Cow<str>| (name.starts_with('_'), name.find('@').unwrap_or(name.len()));
+        mangled
+            .iter()
+            .chain(plain.iter().min_by_key(plainness))
+            .map(|name| readable(name))
+            .collect()
     }
 }
 
@@ -105,13 +136,17 @@ fn lines(image: &Image) -> Option<addr2line::Context<EndianReader<LittleEndian, 
     addr2line::Context::from_dwarf(dwarf.ok()?).ok()
 }
 
+/// Only the prefix tells: a C function `a` would pass for a C++ type.
+fn is_mangled(symbol: &str) -> bool {
+    symbol.starts_with("_Z") || symbol.starts_with("_R")
+}
+
 /// A symbol as it was written in the source.
 fn readable(symbol: &str) -> String {
     let unversioned = symbol.split('@').next().unwrap_or(symbol);
     let name = unversioned.trim_start_matches("__GI_");
-    // Without the prefix a name is not mangled, though a C function `a` would pass for a C++ type.
-    let mangled = name.starts_with("_Z") || name.starts_with("_R");
-    let name = if mangled { addr2line::demangle_auto(name.into(), None) } else { name.into() };
+    let name =
+        if is_mangled(name) { addr2line::demangle_auto(name.into(), None) } else { name.into() };
     name.chars().take(NAME_LIMIT).collect()
 }
 

@@ -6,6 +6,9 @@ use crate::frame::Stack;
 /// The function through which Rust's runtime calls `main` and each thread's closure.
 const RUST_ENTRY: &str = "__rust_begin_short_backtrace";
 
+/// The functions that a C or Go program's own code starts in, or that call it.
+const MAINS: [&str; 3] = ["main", "main.main", "runtime.mstart1"];
+
 pub(in super::super) fn without_start_up(mut stack: Stack) -> Stack {
     let frames = &stack.frames;
     let keep = if let Some(entry) = frames.iter().position(|frame| name(frame).contains(RUST_ENTRY))
@@ -14,7 +17,7 @@ pub(in super::super) fn without_start_up(mut stack: Stack) -> Stack {
         let own =
             frames[..entry].iter().rposition(|frame| !is_rust_runtime(frame) && !is_libc(frame));
         own.unwrap_or(entry) + 1
-    } else if let Some(main) = frames.iter().rposition(|frame| name(frame) == "main") {
+    } else if let Some(main) = frames.iter().rposition(|frame| MAINS.contains(&name(frame))) {
         main + 1
     } else if stack.partial_stack {
         return stack;

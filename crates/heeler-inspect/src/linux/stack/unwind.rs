@@ -8,12 +8,12 @@ use gimli::{CfaRule, EvaluationResult, RegisterRule, UnwindContext, UnwindExpres
 use super::super::capture::{Registers, Snapshot};
 use super::code::{self, Callee};
 use super::image::{Image, UnwindEntry};
-use super::modules::{AddressSpace, Modules};
+use super::modules::{AddressSpace, Module, Modules};
 
 const FRAME_LIMIT: usize = 512;
 
-/// The most bytes of arguments that a function is taken to have pushed for the call it is in.
-const PUSHED_ARGUMENTS: u64 = 48;
+/// The rule at a function's first instruction.
+const JUST_CALLED: CfaRule<usize> = CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 };
 
 const CALLEE_SAVED: [gimli::Register; 6] =
     [X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
@@ -37,8 +37,8 @@ pub(super) fn walk(modules: &mut Modules, space: &mut AddressSpace, snapshot: &S
     let mut context = UnwindContext::new();
     let mut registers = snapshot.registers;
     let mut address = registers.get(X86_64::RA).unwrap_or(0);
-    // How many frames were found before any rested on a recovered frame pointer.
-    let mut certain = None;
+    // How many frames were found before any rested on reading code, and on a bare frame pointer.
+    let (mut by_table, mut by_table_or_code) = (usize::MAX, usize::MAX);
 
     for _ in 0..FRAME_LIMIT {
         let stack_pointer = registers.get(X86_64::RSP);
@@ -46,18 +46,20 @@ pub(super) fn walk(modules: &mut Modules, space: &mut AddressSpace, snapshot: &S
             walk.addresses.push(address);
         }
         let found = modules.at(space, address);
-        let mut frame = Activation { space, snapshot, registers, recovered: false };
-        let described = found.and_then(|(module, offset)| {
-            Some((&module.image, module.image.unwind_entry(offset)?, offset))
-        });
-        let step = match described {
-            Some((image, entry, offset)) => {
-                frame.unwind(image, &entry, &mut context, address, offset)
+        let mut frame = Activation { space, snapshot, registers, address, read_code: false };
+        let step = match found.map(|(it, offset)| (&*it, it.image.unwind_entry(offset), offset)) {
+            Some((module, Some(entry), offset)) => {
+                frame.unwind(&module.image, &entry, &mut context, offset)
             }
-            None => frame.follow_frame_pointer(),
+            found => {
+                found.and_then(|(module, _, offset)| frame.read(module, offset)).or_else(|| {
+                    by_table_or_code = by_table_or_code.min(walk.addresses.len());
+                    frame.follow_frame_pointer()
+                })
+            }
         };
-        if frame.recovered {
-            certain.get_or_insert(walk.addresses.len());
+        if frame.read_code {
+            by_table = by_table.min(walk.addresses.len());
         }
         // A return address belongs to the instruction after the call, which may be on another line
         // or in another function.
@@ -71,11 +73,13 @@ pub(super) fn walk(modules: &mut Modules, space: &mut AddressSpace, snapshot: &S
         address = resumes_at.wrapping_sub(back);
         let climbed = caller.get(X86_64::RSP) >= stack_pointer || back == 0;
         if !climbed || space.code_at(address).is_none() {
-            walk.addresses.truncate(certain.unwrap_or(usize::MAX));
+            walk.addresses.truncate(by_table);
             break;
         }
         registers = caller;
     }
+    // Code may use `rbp` for anything, so a chain counts only if it leads to the thread's start.
+    walk.addresses.truncate(by_table_or_code);
     walk
 }
 
@@ -84,44 +88,35 @@ struct Activation<'a> {
     space: &'a AddressSpace,
     snapshot: &'a Snapshot,
     registers: Registers,
-    /// Whether its frame pointer had to be worked out from its prologue.
-    recovered: bool,
+    address: u64,
+    /// Whether the size of its frame had to be worked out from its code.
+    read_code: bool,
 }
 
 impl Activation<'_> {
-    /// `offset` is `address` as the image has it.
+    /// Steps by the unwind table. `offset` is the current address as the image has it.
     fn unwind(
         &mut self,
         image: &Image,
         entry: &UnwindEntry<'_>,
         context: &mut UnwindContext<usize>,
-        address: u64,
         offset: u64,
     ) -> Option<Step> {
-        let mut rows = entry.function.rows(&entry.section, &entry.bases, context).ok()?;
-        let mut frame_pointer_set_at = None;
-        let row = loop {
-            let row = rows.next_row().ok()??;
-            if matches!(row.cfa(), CfaRule::RegisterAndOffset { register: X86_64::RBP, .. }) {
-                frame_pointer_set_at.get_or_insert(row.start_address());
-            }
-            if row.contains(offset) {
-                break row;
-            }
-        };
+        let row = entry.row(context, offset)?;
         if matches!(row.register(X86_64::RA), None | Some(RegisterRule::Undefined)) {
             return Some(Step::Outermost);
         }
-
         let frame_address = match *row.cfa() {
             CfaRule::RegisterAndOffset { register, offset: distance } => {
-                if register == X86_64::RBP && self.registers.get(register).is_none() {
-                    let function = Function::new(image, entry, address, offset)?;
-                    let recovered = self.recover_frame_pointer(&function, frame_pointer_set_at?)?;
-                    self.registers.set(register, Some(recovered));
-                    self.recovered = true;
+                match self.registers.get(register) {
+                    Some(base) => base.checked_add_signed(distance)?,
+                    None => {
+                        let start = entry.function.initial_address();
+                        // A part split off from a function starts with its frame already set up.
+                        entry.row(context, start).filter(|row| *row.cfa() == JUST_CALLED)?;
+                        self.frame_address(image, (start, entry.function.len()), offset)?
+                    }
                 }
-                self.registers.get(register)?.checked_add_signed(distance)?
             }
             CfaRule::Expression(expression) => self.evaluate(entry, expression, None)?,
         };
@@ -193,40 +188,57 @@ impl Activation<'_> {
         }
     }
 
-    /// Works out `rbp` from `rsp` and the prologue, and checks that a return address lies above it.
-    fn recover_frame_pointer(&self, function: &Function<'_>, set_at: u64) -> Option<u64> {
-        if code::has_dynamic_frame(function.code) {
-            return None;
-        }
-        let prologue = code::prologue(function.executed_from(set_at)?)?;
-        let lowest = self.registers.get(X86_64::RSP)?.checked_add(prologue.depth)?;
-        (0..=prologue.padding + PUSHED_ARGUMENTS).step_by(8).find_map(|slack| {
-            let candidate = lowest.checked_add(slack)?;
-            let returns_to = self.snapshot.word(candidate.checked_add(8)?)?;
-            let relative = |distance: i32| returns_to.wrapping_add_signed(distance.into());
-            // Where the prologue settles the place, any call will do, as it may have come by way
-            // of a stub or a tail call. Elsewhere the call must not lead to another function.
-            let callee = match self.call_before(returns_to)? {
-                _ if slack == 0 && prologue.padding == 0 => function.loaded_at,
-                Callee::At(distance) => relative(distance),
-                Callee::StoredAt(distance) => {
-                    u64::from_le_bytes(self.space.task.memory(relative(distance))?)
+    /// Steps over a function that has a symbol and no unwind table, such as Go's.
+    fn read(&mut self, module: &Module, offset: u64) -> Option<Step> {
+        let extent = module.symbols.extent(offset)?;
+        let frame_address = self.frame_address(&module.image, extent, offset)?;
+        Some(Step::Called(self.caller_above(frame_address)))
+    }
+
+    /// Works out where the frame ends from the function's code, and checks that a return address
+    /// is there.
+    fn frame_address(
+        &mut self,
+        image: &Image,
+        (start, length): (u64, u64),
+        offset: u64,
+    ) -> Option<u64> {
+        let reached = offset.checked_sub(start)?;
+        let depth = code::depth_at(image.code(start, length)?, reached as usize)?;
+        let function = self.address.checked_sub(reached)?;
+        let lowest = self.registers.get(X86_64::RSP)?.checked_add_signed(depth.bytes)?;
+        let slot =
+            (lowest..=lowest.checked_add(depth.padding.into())?).step_by(8).find(|&slot| {
+                let returns_to = self.snapshot.word(slot).unwrap_or(0);
+                let relative = |distance| returns_to.wrapping_add_signed(distance);
+                match self.call_before(returns_to) {
+                    // Where the code settles the place, any call will do, as it may have come by way of
+                    // a pointer, a stub or a tail call. Elsewhere it must name this function.
+                    Some(_) if depth.padding == 0 => true,
+                    Some(Callee::At(distance)) => relative(distance) == function,
+                    Some(Callee::StoredAt(distance)) => {
+                        self.space.task.memory(relative(distance)) == Some(function.to_le_bytes())
+                    }
+                    Some(Callee::Computed) | None => false,
                 }
-                Callee::Computed => function.loaded_at,
-            };
-            (callee == function.loaded_at).then_some(candidate)
-        })
+            })?;
+        self.read_code = true;
+        slot.checked_add(8)
+    }
+
+    /// All that is known of a caller without an unwind table.
+    fn caller_above(&self, frame_address: u64) -> Registers {
+        let mut caller = Registers::default();
+        caller.set(X86_64::RA, self.snapshot.word(frame_address - 8));
+        caller.set(X86_64::RSP, Some(frame_address));
+        caller
     }
 
     /// Steps over code that has no unwind information, such as a JIT's, if it keeps frame pointers.
     fn follow_frame_pointer(&self) -> Option<Step> {
         let frame_pointer = self.registers.get(X86_64::RBP)?;
-        let frame_address = frame_pointer.checked_add(16)?;
-        let returns_to = self.snapshot.word(frame_address - 8)?;
-        self.call_before(returns_to)?;
-        let mut caller = Registers::default();
-        caller.set(X86_64::RA, Some(returns_to));
-        caller.set(X86_64::RSP, Some(frame_address));
+        let mut caller = self.caller_above(frame_pointer.checked_add(16)?);
+        self.call_before(caller.get(X86_64::RA)?)?;
         caller.set(X86_64::RBP, self.snapshot.word(frame_pointer));
         (Some(frame_pointer) >= self.registers.get(X86_64::RSP)).then_some(Step::Called(caller))
     }
@@ -235,36 +247,5 @@ impl Activation<'_> {
         let start = returns_to.checked_sub(7)?;
         self.space.code_at(start)?;
         code::call_ending(self.space.task.memory(start)?)
-    }
-}
-
-/// The machine code of a function that a thread is in.
-struct Function<'a> {
-    code: &'a [u8],
-    /// Its first address in the image, and in the process.
-    start: u64,
-    loaded_at: u64,
-    /// How far into it the thread is.
-    reached: usize,
-}
-
-impl<'a> Function<'a> {
-    fn new(image: &'a Image, entry: &UnwindEntry<'_>, address: u64, offset: u64) -> Option<Self> {
-        let start = entry.function.initial_address();
-        let code = image.bytes_from(start)?.get(..entry.function.len() as usize)?;
-        let reached = offset.checked_sub(start)?;
-        Some(Self {
-            code,
-            start,
-            loaded_at: address.checked_sub(reached)?,
-            reached: reached as usize,
-        })
-    }
-
-    /// The code from `offset` to where the thread is. `None` for a part split off from a function,
-    /// which starts with its frame already set up and so has no prologue to read.
-    fn executed_from(&self, offset: u64) -> Option<&'a [u8]> {
-        let from = offset.checked_sub(self.start).filter(|&from| from > 0)?;
-        self.code.get(from as usize..self.reached)
     }
 }
