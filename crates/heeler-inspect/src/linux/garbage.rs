@@ -15,12 +15,6 @@ pub(super) fn assert_survives_text(valid: &str, accepts: impl Fn(&str) -> bool) 
     assert_survives(valid.as_bytes(), 5_000, |bytes| accepts(&String::from_utf8_lossy(bytes)));
 }
 
-/// A real library to read: the one in this process whose path holds `name`.
-pub(super) fn loaded_library(name: &str) -> std::path::PathBuf {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    maps.split_whitespace().find(|word| word.contains(name)).unwrap().into()
-}
-
 fn damage(valid: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
     let mut bytes = valid.to_vec();
     for _ in 0..random.usize(1..4 + valid.len() / 200) {

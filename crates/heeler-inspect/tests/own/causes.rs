@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::{Arc, Barrier, Mutex, mpsc};
+use std::sync::{Arc, Barrier, Mutex, Once, mpsc};
+use std::time::Instant;
 use std::{mem, thread};
 
 use heeler_inspect::{Cause, Inspector, Sample, ThreadId, own_threads, thread_cpu_time};
@@ -163,4 +164,26 @@ fn counters_follow_a_thread_until_it_ends() {
         (diagnosis.cause(), diagnosis.no_stack()),
         (Cause::Unknown, Some("the thread has ended"))
     );
+}
+
+#[test]
+fn a_busy_thread_that_naps_is_shown_at_its_work() {
+    let subject = Subject::start("worker", |running| {
+        while running.get() {
+            let started = Instant::now();
+            while started.elapsed() < ms(2) {}
+            thread::sleep(ms(1) / 2);
+        }
+    });
+    let busy = (0..10).map(|_| subject.diagnose_until(|it| it.cause() == Cause::Busy));
+    // The timer can fire as the thread returns from a nap, but seldom does.
+    let in_nap = busy.filter(|diagnosis| names(diagnosis.frames(), "nanosleep")).count();
+    assert!(in_nap < 4, "{in_nap} of 10");
+}
+
+#[test]
+fn a_wait_inside_a_once_is_not_called_a_lock() {
+    let (_send, receive) = mpsc::channel::<()>();
+    let subject = Subject::start("first", move |_| Once::new().call_once(|| _ = receive.recv()));
+    assert_starts(&subject.blocked_in("recv"), "blocked waiting on a channel (futex), ");
 }

@@ -10,7 +10,7 @@ use std::{panic, ptr};
 use heeler_inspect::Inspector;
 use testkit::{ms, wait_for};
 
-use crate::{Subject, isolated, names, spin};
+use crate::{Running, Subject, isolated, names, spin};
 
 fn capture_often(subject: &Subject, function: &str, times: u32) {
     let mut inspector = Inspector::new();
@@ -20,7 +20,7 @@ fn capture_often(subject: &Subject, function: &str, times: u32) {
 }
 
 #[inline(never)]
-fn panic_and_allocate() {
+pub fn panic_and_allocate() {
     let caught = panic::catch_unwind(|| {
         let _dropped = black_box(vec![String::from("dropped while unwinding"); 20]);
         panic::resume_unwind(Box::new(0));
@@ -102,5 +102,53 @@ fn the_applications_signal_handlers_are_neither_replaced_nor_called() {
         let diagnosis = Inspector::new().thread(subject.id, None, &|| true);
         assert!(diagnosis.no_stack().unwrap().contains("handles every signal"), "{diagnosis}");
         assert_eq!(CALLS.load(Relaxed), 0);
+    });
+}
+
+#[test]
+fn a_thread_with_almost_no_stack_left_survives() {
+    #[inline(never)]
+    fn descend_to(floor: usize, running: &Running) {
+        let here = 0_u8;
+        if ptr::from_ref(&here).addr() > floor {
+            descend_to(floor, running)
+        } else {
+            spin(running)
+        }
+        black_box(&here);
+    }
+    isolated(|| {
+        let subject = Subject::start("deep", |running| {
+            let (mut lowest, mut size) = (ptr::null_mut(), 0);
+            // SAFETY: each pointer is to a live local, and the first call fills `attributes`.
+            unsafe {
+                let mut attributes = std::mem::zeroed();
+                libc::pthread_getattr_np(libc::pthread_self(), &mut attributes);
+                libc::pthread_attr_getstack(&attributes, &mut lowest, &mut size);
+            }
+            // Less than the kernel needs to deliver a signal.
+            descend_to(lowest.addr() + 600, running);
+        });
+        capture_often(&subject, "own::spin", 5);
+    });
+}
+
+#[test]
+fn a_thread_that_is_already_on_its_signal_stack_survives() {
+    extern "C" fn spin_in_handler(_: libc::c_int) {
+        loop {
+            std::hint::spin_loop();
+        }
+    }
+    isolated(|| {
+        // SAFETY: the action is a live local, and the signal goes to the calling thread.
+        let subject = Subject::start("handling", |_| unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = spin_in_handler as *const () as libc::sighandler_t;
+            action.sa_flags = libc::SA_ONSTACK;
+            libc::sigaction(libc::SIGUSR1, &action, ptr::null_mut());
+            libc::raise(libc::SIGUSR1);
+        });
+        capture_often(&subject, "spin_in_handler", 5);
     });
 }

@@ -40,18 +40,19 @@ fn leave() -> ! {
     unsafe { libc::_exit(0) }
 }
 
-#[test]
-fn inside_the_loaders_iteration() {
+pub fn hold_loader(mut wait: &dyn Fn()) {
     extern "C" fn visit(_: *mut libc::dl_phdr_info, _: usize, wait: *mut c_void) -> c_int {
         // SAFETY: it is the pointer passed below.
         (unsafe { *wait.cast::<&dyn Fn()>() })();
         1
     }
-    fn hold(mut wait: &dyn Fn()) {
-        // SAFETY: `wait` outlives the call.
-        unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(&mut wait).cast()) };
-    }
-    assert_named_while_holding(hold, "dl_iterate_phdr");
+    // SAFETY: `wait` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(&mut wait).cast()) };
+}
+
+#[test]
+fn inside_the_loaders_iteration() {
+    assert_named_while_holding(hold_loader, "dl_iterate_phdr");
 }
 
 #[test]

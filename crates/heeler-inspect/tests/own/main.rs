@@ -1,9 +1,10 @@
-//! Inspecting threads of the test's own process.
+//! Inspecting threads of the test's own process, and of copies of it.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 // The subjects do what hostile programs do: raw system calls, signal masks, the dynamic loader.
 #![allow(unsafe_code)]
 
 mod causes;
+mod children;
 mod harmless;
 mod held_locks;
 mod report;

@@ -232,8 +232,9 @@ mod tests {
     /// Where a function has no frame pointer, its unwind table holds the true depth.
     #[test]
     fn agrees_with_the_compilers_at_the_calls_in_real_code() {
-        let libc = garbage::loaded_library("/libc.so");
-        for path in [libc.as_path(), Path::new("/proc/self/exe")] {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let libc = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
+        for path in [libc, "/proc/self/exe"].map(Path::new) {
             let image = Image::open(path).unwrap();
             let functions = Symbols::read(&image).extents();
             let calls = functions.into_iter().filter_map(|function| judge_calls(&image, function));
