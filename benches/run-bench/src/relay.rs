@@ -34,7 +34,7 @@ pub fn run() {
             let myself = std::env::current_exe().unwrap();
             let job = ["writer", &lines_per_write.to_string()];
             // A pattern that no line matches has to be tried on every line.
-            let beats = ["output", "output:^done", r"output:\d+\s+rows$"];
+            let beats = ["output", "output:^done", r"output:\d+\srows"];
             let mut speeds = Vec::new();
             let mut shares = beats.map(|_| Vec::new());
             for _ in 0..3 {

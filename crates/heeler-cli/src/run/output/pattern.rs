@@ -1,5 +1,6 @@
 //! Finding the lines of a stream that count as beats.
 
+use memchr::{memchr, memchr2_iter, memrchr2};
 use regex::bytes::Regex;
 
 /// A longer line is searched in pieces of about this size.
@@ -31,11 +32,17 @@ impl LineSearch {
 
     /// Whether `bytes` bring a new match.
     pub fn feed(&mut self, bytes: &[u8]) -> bool {
-        let is_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
         let (whole, unfinished) =
-            bytes.split_at(bytes.iter().rposition(is_end).map_or(0, |end| end + 1));
-        let found = whole.split_inclusive(is_end).any(|piece| {
-            self.append(&piece[..piece.len() - 1]);
+            bytes.split_at(memrchr2(b'\n', b'\r', bytes).map_or(0, |end| end + 1));
+        let is_plain = memchr(ESCAPE, whole).is_none();
+        let mut start = 0;
+        let found = memchr2_iter(b'\n', b'\r', whole).any(|end| {
+            let piece = &whole[std::mem::replace(&mut start, end + 1)..end];
+            // Nearly every line can be searched where it lies.
+            if is_plain && self.line.is_empty() && self.escape == Escape::Outside {
+                return !piece.is_empty() && self.pattern.is_match(piece);
+            }
+            self.append(piece);
             let found = !self.line.is_empty() && self.advance(self.line.len());
             self.start_line();
             found
@@ -129,6 +136,27 @@ mod tests {
     #[test]
     fn colours_do_not_hide_a_match() {
         assert_eq!(beats("^done$", &["\x1b[1;3", "2mdone\x1b(B\x1b[m\n"]), [false, true]);
+    }
+
+    #[test]
+    fn seeded_streams_beat_if_and_only_if_a_line_matches_however_they_are_cut() {
+        const WORDS: [&str; 8] = ["done", "not ", " 7", "é", "\n", "\r\n", "\x1b[32m", "\x1b[m"];
+        let patterns = ["^done", "^done$", r"done \d$", "é 7"].map(|it| Regex::new(it).unwrap());
+        for seed in 0..testkit::rounds(3_000) {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let pattern = random.choice(&patterns).unwrap();
+            let words: Vec<_> =
+                (0..random.usize(..12)).map(|_| random.choice(WORDS).unwrap()).collect();
+            let shown: String =
+                words.iter().copied().filter(|it| !it.starts_with('\x1b')).collect();
+            let expected = shown.lines().any(|line| pattern.is_match(line.as_bytes()));
+
+            let stream = words.concat() + "\n";
+            let mut search = LineSearch::new(pattern.clone());
+            let pieces = stream.as_bytes().chunks(random.usize(1..30));
+            let beats = pieces.filter(|piece| search.feed(piece)).count();
+            assert_eq!(beats > 0, expected, "seed {seed}: {pattern} in {stream:?}");
+        }
     }
 
     #[test]
