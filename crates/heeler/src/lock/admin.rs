@@ -106,7 +106,7 @@ impl Lock {
     }
 
     fn not_a_lock(&self) -> Error {
-        let fault = format_args!("the key {:?} holds something other than a lock", self.key.text());
+        let fault = format!("the key {:?} holds something other than a lock", self.key.text());
         Error::new(ErrorKind::WrongType, fault)
     }
 }

@@ -105,8 +105,8 @@ impl<'a> WatchBuilder<'a> {
     fn start<K>(self, target: Target) -> Result<Watch<K>> {
         let name = self.name.clone();
         let slot = self.into_slot(target);
-        let attempt = format_args!("cannot watch {:?}", truncate(&name, 80));
-        Ok(Watch::register(slot.map_err(|error| error.context(attempt))?))
+        let attempt = || format!("cannot watch {:?}", truncate(&name, 80));
+        Ok(Watch::register(slot.map_err(|error| error.context(attempt()))?))
     }
 
     fn into_slot(self, target: Target) -> Result<Slot> {
