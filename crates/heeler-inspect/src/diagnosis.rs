@@ -116,6 +116,11 @@ impl Diagnosis {
         self
     }
 
+    /// Drops those of the other [`threads`](Self::threads) for which `keep` says no.
+    pub fn retain_threads(&mut self, keep: impl FnMut(&ThreadGroup) -> bool) {
+        self.threads.retain(keep);
+    }
+
     /// Why the work is stuck.
     pub fn cause(&self) -> Cause {
         self.cause

@@ -50,11 +50,11 @@ const FUTEX_USERS: [(&[&str], Futex); 7] = [
         ],
         Futex::Lock { holder: None },
     ),
-    (&["pthread_join", "pthread_clockjoin", "Thread::join", "Thread>::join"], Futex::Join),
+    (&["pthread_join", "pthread_clockjoin", "Thread::join"], Futex::Join),
     (&["::mpmc::", "::mpsc::", "crossbeam_channel"], Futex::Channel),
     (&["JVM_Sleep"], Futex::Sleep),
     (
-        &["::park::", "thread::park", "Parker", "Thread>::park", "functions::park", "Unsafe_Park"],
+        &["::park::", "thread::park", "Parker", "Thread::park", "functions::park", "Unsafe_Park"],
         Futex::Parked,
     ),
     (&["Condvar", "pthread_cond_"], Futex::Condition),

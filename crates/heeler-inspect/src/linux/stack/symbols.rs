@@ -147,18 +147,30 @@ fn readable(symbol: &str) -> String {
     let name = unversioned.trim_start_matches("__GI_");
     let name =
         if is_mangled(name) { addr2line::demangle_auto(name.into(), None) } else { name.into() };
-    name.chars().take(NAME_LIMIT).collect()
+    as_method(&name).as_deref().unwrap_or(&name).chars().take(NAME_LIMIT).collect()
 }
 
-/// Drops the `/rustc/<commit>/` that starts paths in the standard library and exists nowhere.
+/// `a::Type::method` for Rust's `<a::Type>::method` and `<a::Type as Trait>::method`, if the type
+/// is a plain path.
+fn as_method(name: &str) -> Option<String> {
+    let (qualified, method) = name.strip_prefix('<')?.split_once(">::")?;
+    let owner = qualified.split(" as ").next()?.trim_start_matches('&');
+    let is_path = owner.contains("::") && !owner.contains([' ', '(', '[', '*']);
+    (is_path && !qualified.contains('<')).then(|| format!("{owner}::{method}"))
+}
+
+/// Drops the start of a path in the standard library or in Cargo's cache, up to the directory that
+/// is named by a hash.
 fn source_path(path: &str) -> String {
-    let in_std = path.strip_prefix("/rustc/").and_then(|rest| rest.split_once('/'));
-    in_std.map_or(path, |(_, rest)| rest).chars().take(NAME_LIMIT).collect()
+    let hashed =
+        path.strip_prefix("/rustc/").or_else(|| Some(path.split_once("/registry/src/")?.1));
+    let within = hashed.and_then(|rest| rest.split_once('/'));
+    within.map_or(path, |(_, rest)| rest).chars().take(NAME_LIMIT).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::readable;
+    use super::*;
 
     #[test]
     fn only_mangled_names_are_demangled() {
@@ -167,5 +179,18 @@ mod tests {
         assert_eq!(readable("_ZN4shop4saveEi"), "shop::save(int)");
         assert_eq!(readable("_ZN4shop4save17h0123456789abcdefE.llvm.42"), "shop::save");
         assert_eq!(readable("_RNvCs1234_4shop4save"), "shop::save");
+    }
+
+    #[test]
+    fn methods_and_paths_are_shortened_where_that_is_unambiguous() {
+        let read = "<std::net::tcp::TcpStream as std::io::Read>::read";
+        assert_eq!(readable(read), "std::net::tcp::TcpStream::read");
+        assert_eq!(readable("<shop::Db>::save::<u8>"), "shop::Db::save::<u8>");
+        for kept in ["<F as core::future::Future>::poll", "<a::B<<C as D>::E> as F>::g", "<"] {
+            assert_eq!(readable(kept), kept);
+        }
+        let cached = "/home/a/.cargo/registry/src/index-1949cf8c/tokio-1.55.1/src/lib.rs";
+        assert_eq!(source_path(cached), "tokio-1.55.1/src/lib.rs");
+        assert_eq!(source_path("/rustc/59807616/library/std/src/rt.rs"), "library/std/src/rt.rs");
     }
 }
