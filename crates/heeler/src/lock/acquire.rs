@@ -47,20 +47,27 @@ impl Lock {
 
     async fn acquire_within(&self, wait: Option<Duration>) -> Result<Option<Guard>> {
         self.validate()?;
-        super::store::runtime()?;
         let limit = wait.map_or(Moment::NEVER, |wait| Moment::now() + wait);
+        let outcome = match (&self.cancel, &self.owner) {
+            (None, None) => self.compete(limit).await,
+            // Boxed, as is waiting, so that the future of a plain acquisition stays small.
+            _ => Box::pin(self.enter_unless_cancelled(limit)).await,
+        };
+        outcome.map_err(|error| error.context(format_args!("cannot take lock {:?}", self.name())))
+    }
+
+    async fn enter_unless_cancelled(&self, limit: Moment) -> Result<Option<Guard>> {
         let cancelled = async {
             match &self.cancel {
                 Some(cancel) => cancel.cancelled().await,
                 None => std::future::pending().await,
             }
         };
-        let outcome = tokio::select! {
+        tokio::select! {
             biased;
             () = cancelled => Err(Error::new(ErrorKind::Cancelled, "the wait was cancelled")),
             outcome = self.enter(limit) => outcome,
-        };
-        outcome.map_err(|error| error.context(format_args!("cannot take lock {:?}", self.name())))
+        }
     }
 
     /// Competes for the lock, and re-enters it if the owner has it or gets it meanwhile.
@@ -77,7 +84,7 @@ impl Lock {
                 hold = holding => hold,
                 outcome = self.compete(limit) => return outcome,
             };
-            if let Some(guard) = Box::pin(self.reenter(hold)).await? {
+            if let Some(guard) = self.reenter(hold).await? {
                 return Ok(Some(guard));
             }
         }
@@ -85,7 +92,7 @@ impl Lock {
 
     async fn compete(&self, limit: Moment) -> Result<Option<Guard>> {
         let client = &self.locks.0;
-        client.departures.settle(&self.key).await;
+        client.departures.settle(&self.key).await?;
         // Waiting out a failover takes knowledge of the server, which only a try gives.
         let must_queue = !self.waits_out_failover && client.rooms.has_queue(&self.key);
         let mut first_try = None;
@@ -96,13 +103,13 @@ impl Lock {
                 Attempt::Busy(retry) => first_try = Some(retry),
             }
         }
-        // Boxed, so that the future of an acquisition that need not wait stays small.
         Box::pin(self.stand_by(limit, first_try)).await
     }
 
     /// Waits and tries by turns. It always ends on an answer from the store, or on its absence.
     async fn stand_by(&self, limit: Moment, mut retry: Option<Duration>) -> Result<Option<Guard>> {
         let client = &self.locks.0;
+        super::store::runtime()?;
         let _waiting = Waiting::count(&client.reporter);
         let mut seat: Option<Seat> = None;
         let mut has_had_answer = retry.is_some();
@@ -151,7 +158,7 @@ impl Lock {
 
     async fn attempt(&self, has_waited: bool) -> Result<Attempt> {
         let client = &self.locks.0;
-        let (claim, length) = (client.store.new_claim(), self.lease_time());
+        let (claim, length) = (client.store.new_claim(&self.key), self.lease_time());
         // From here the store may hold the claim whatever we hear, so every way out takes it back.
         let mut undo = Exit::of_claim(&self.locks, &self.key, claim);
         let reply = match client.store.acquire(&self.key, claim, length, self.is_fenced).await {
@@ -205,7 +212,7 @@ impl Lock {
     /// Gives `None` if the hold turns out to have ended.
     async fn reenter(&self, hold: Hold) -> Result<Option<Guard>> {
         let client = &self.locks.0;
-        let (entry, claim) = (client.store.new_claim(), hold.0.claim);
+        let (entry, claim) = (client.store.new_claim(&self.key), hold.0.claim);
         let entered = hold.update(|state, _| {
             (!state.lease.has_ended()).then(|| {
                 state.entries.push(self.entry(entry));
@@ -218,14 +225,14 @@ impl Lock {
         let guard = Guard::new(self, hold.clone(), entry);
 
         // An inner token would be larger, and a fenced store would then turn the outer one away.
-        if self.is_fenced
-            && hold.token().is_none()
+        let lacks_token = || self.is_fenced && hold.token().is_none();
+        if lacks_token()
             && let Some(token) = client.store.fence(&self.key, claim).await?
         {
             hold.0.token.get_or_init(|| token);
         }
         let sent = client.store.recount(&self.key, claim, count, extension).await?;
-        hold.update(|state, _| match sent {
+        hold.update(|state, _| match sent.filter(|_| !lacks_token()) {
             Some(sent) => state.lease.handle_extended(sent, extension, state.terms()),
             None => state.lease.end(Loss::Removed),
         });

@@ -99,8 +99,7 @@ impl Lock {
     async fn stored(&self) -> Result<Stored> {
         let client = &self.locks.0;
         client.store.check_name(&self.key)?;
-        super::store::runtime()?;
-        client.departures.settle(&self.key).await;
+        client.departures.settle(&self.key).await?;
         let stored = client.store.inspect(&self.key).await;
         stored.map_err(|error| error.context(format_args!("cannot read lock {:?}", self.name())))
     }

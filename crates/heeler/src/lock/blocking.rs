@@ -138,11 +138,6 @@ impl Lock {
         self.0.validate()
     }
 
-    /// The same lock and options, for async callers.
-    pub fn as_async(&self) -> &super::Lock {
-        &self.0
-    }
-
     /// Takes the lock, or re-enters it. See [`super::Lock::acquire`].
     pub fn acquire(&self) -> Result<Guard> {
         self.0.locks.block_on(self.for_this_thread().acquire()).map(Guard::new)

@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
+use tokio::time::timeout;
 
+use super::Result;
 use super::observed::Observed;
-use super::store::Key;
+use super::store::{Key, runtime};
 use crate::watch::lock as locked;
 
 /// How long anyone waits for such a release. If it never arrives, the lock expires.
@@ -42,11 +44,13 @@ impl Departures {
     }
 
     /// Waits for the releases of `key`, so that a request made after a drop sees its effect.
-    pub async fn settle(&self, key: &Key) {
+    pub async fn settle(&self, key: &Key) -> Result<()> {
         let under_way = locked(&self.by_key).get(key).cloned();
         if let Some(under_way) = under_way {
-            let _ = Box::pin(tokio::time::timeout(PATIENCE, under_way.until(arrived))).await;
+            runtime()?;
+            let _ = Box::pin(timeout(PATIENCE, under_way.until(arrived))).await;
         }
+        Ok(())
     }
 }
 

@@ -157,14 +157,14 @@ impl Hold {
         self.0.state.lock().lease.renewals()
     }
 
-    /// Resolves to [`renewals`](Self::renewals) once that exceeds `seen`, or when the hold ends.
-    pub async fn renewed(&self, seen: u64) -> Result<u64, Loss> {
-        self.0.state.until(|state| renewal(state, seen)).await
-    }
-
-    /// The blocking form of [`renewed`](Self::renewed). After `timeout` it gives `seen` back.
+    /// Blocks until [`renewals`](Self::renewals) exceeds `seen`, and gives it, or until the hold
+    /// ends. After `timeout` it gives `seen` back.
     pub fn wait_for_renewal(&self, seen: u64, timeout: Duration) -> Result<u64, Loss> {
-        self.0.state.block_until(timeout, |state| renewal(state, seen)).unwrap_or(Ok(seen))
+        let renewal = |state: &State| {
+            let renewals = state.lease.renewals();
+            loss(state).map(Err).or((renewals > seen).then_some(Ok(renewals)))
+        };
+        self.0.state.block_until(timeout, renewal).unwrap_or(Ok(seen))
     }
 
     /// Runs `work`, and drops it when the hold ends. The hold is checked before every poll.
@@ -183,11 +183,6 @@ impl Hold {
 
 fn loss(state: &State) -> Option<Loss> {
     state.lease.status(Moment::now()).err()
-}
-
-fn renewal(state: &State, seen: u64) -> Option<Result<u64, Loss>> {
-    let renewals = state.lease.renewals();
-    loss(state).map(Err).or((renewals > seen).then_some(Ok(renewals)))
 }
 
 impl fmt::Debug for Hold {

@@ -28,7 +28,8 @@ pub(super) struct Keeper {
 
 #[derive(Default)]
 struct Schedule {
-    holds: BTreeMap<(Moment, Claim), Hold>,
+    /// By next visit, claim and address. Renewals with one claim are cheaper side by side.
+    holds: BTreeMap<(Moment, Claim, usize), Hold>,
     wakes_at: Option<Moment>,
 }
 
@@ -36,13 +37,13 @@ impl Keeper {
     /// Files a hold under its next visit, or forgets one that has ended.
     pub fn refile(&self, hold: &Hold, now: Moment) {
         let mut schedule = locked(&self.schedule);
-        let mut state = hold.0.state.lock();
+        let (mut state, address) = (hold.0.state.lock(), Arc::as_ptr(&hold.0).addr());
         if let Some(visit) = state.visit {
-            schedule.holds.remove(&(visit, hold.0.claim));
+            schedule.holds.remove(&(visit, hold.0.claim, address));
         }
         state.visit = state.lease.poll_timeout(now, state.terms());
         if let Some(visit) = state.visit {
-            schedule.holds.insert((visit, hold.0.claim), hold.clone());
+            schedule.holds.insert((visit, hold.0.claim, address), hold.clone());
             if schedule.wakes_at.is_none_or(|wakes_at| visit < wakes_at) {
                 schedule.wakes_at = Some(visit);
                 self.earlier_visit.notify_one();
@@ -85,9 +86,9 @@ impl Keeper {
 
     fn due(&self, now: Moment) -> (Vec<Hold>, Option<Moment>) {
         let mut schedule = locked(&self.schedule);
-        let due = schedule.holds.iter().take_while(|((visit, _), _)| *visit <= now);
+        let due = schedule.holds.iter().take_while(|((visit, ..), _)| *visit <= now);
         let due = due.take(VISITS_PER_TURN).map(|(_, hold)| hold.clone()).collect();
-        let first = schedule.holds.keys().next().map(|(visit, _)| *visit);
+        let first = schedule.holds.keys().next().map(|(visit, ..)| *visit);
         // A plan outlasts the hold that it was made for, so brief holds do not each wake the thread.
         let planned = schedule.wakes_at.filter(|wakes_at| *wakes_at > now);
         schedule.wakes_at = first.or(planned).map(|visit| visit.min(now + LONGEST_SLEEP));

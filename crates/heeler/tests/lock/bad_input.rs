@@ -118,6 +118,17 @@ fn failures_to_connect_are_told_apart_and_show_no_password() {
 }
 
 #[test]
+fn a_private_key_that_has_lost_its_line_breaks_is_not_quoted() {
+    let tls = Certificates::generate();
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    writeln!(file, "{}", std::fs::read_to_string(tls.key()).unwrap().replace('\n', "")).unwrap();
+    let (ca, cert, key) = (tls.authority(), tls.certificate(), file.path());
+    let query = format!("ca={}&cert={}&key={}", ca.display(), cert.display(), key.display());
+    let error = Locks::builder(format!("rediss://127.0.0.1?{query}")).build().unwrap_err();
+    assert_eq!(error.to_string(), format!("{key:?} is not a PEM file of the right kind"));
+}
+
+#[test]
 fn the_url_can_come_from_a_file() {
     let server = Setup::redis().password("hunter2").start();
     let mut file = tempfile::NamedTempFile::new().unwrap();

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread;
+use std::time::Instant;
 
 use futures_util::future::join_all;
 use heeler::lock::ErrorKind;
-use testkit::redis::Server;
-use testkit::{ms, wait_until};
+use testkit::redis::{Cluster, Server, Setup};
+use testkit::{PATIENCE, ms, wait_until};
 
 use crate::support::*;
 
@@ -48,6 +49,51 @@ async fn tries_at_one_name_in_one_batch_have_one_winner() {
         let outcomes = join_all((0..25).map(|_| lock.try_acquire())).await;
         assert_eq!(outcomes.iter().filter(|it| it.as_ref().unwrap().is_some()).count(), 1);
     }
+}
+
+#[tokio::test]
+async fn each_lock_in_a_batch_gets_its_own_outcome_and_lease_with_or_without_copy() {
+    for setup in [Setup::redis(), Setup::valkey(), Setup::redis().line("rename-command COPY \"\"")]
+    {
+        let server = setup.start();
+        let (ours, theirs) = (async_client(&server.url()).await, async_client(&server.url()).await);
+        let rival = theirs.lock("2").lease(HOUR).acquire().await.unwrap();
+        server.query::<()>(&["SET", "4", "text"]);
+        let lease = |index: u32| HOUR * (1 + index / 6);
+        let batch: Vec<_> = (0..12).map(|it| ours.lock(it.to_string()).lease(lease(it))).collect();
+        let mut guards = Vec::new();
+        for (index, outcome) in (0..).zip(join_all(batch.iter().map(|it| it.try_acquire())).await) {
+            match index {
+                2 => assert!(outcome.unwrap().is_none()),
+                4 => assert_eq!(kind_of(outcome), ErrorKind::WrongType),
+                _ => {
+                    let left = ms(server.query(&["PTTL", &index.to_string()]));
+                    assert!((lease(index) - PATIENCE..=lease(index)).contains(&left));
+                    guards.push(outcome.unwrap().unwrap());
+                }
+            }
+        }
+        for outcome in join_all(guards.into_iter().chain([rival]).map(|it| it.release())).await {
+            outcome.unwrap();
+        }
+        assert_eq!(server.query::<Vec<String>>(&["KEYS", "*"]), ["4"]);
+    }
+}
+
+#[test]
+fn a_cluster_can_keep_announcements_off_its_bus() {
+    let cluster = Cluster::start_with(&Setup::redis(), 2);
+    let (url, home) =
+        (cluster.url() + "?channels=sharded", &cluster.masters[cluster.owner_of("job")]);
+    let guard = client(&url).lock("job").lease(HOUR).acquire().unwrap();
+    let rival = client(&url).lock("job");
+    let waiter = thread::spawn(move || rival.acquire().map(drop));
+    wait_until("the waiter's second try", || info(home, "cmdstat_hexists:calls=") >= 2);
+    guard.release().unwrap();
+    let released = Instant::now();
+    waiter.join().unwrap().unwrap();
+    assert!(released.elapsed() < PROMPT);
+    assert_eq!(info(home, "cmdstat_publish:calls="), 0);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -27,7 +27,7 @@ impl fmt::Display for Node {
 pub enum Layout {
     Standalone,
     Sentinel { master: String },
-    Cluster,
+    Cluster { is_sharded_only: bool },
 }
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ impl Address {
                 let (master, database) = path.split_once('/').unwrap_or((path, ""));
                 (Layout::Sentinel { master: decode(master)? }, 26379, database)
             }
-            "cluster" => (Layout::Cluster, 6379, path),
+            "cluster" => (Layout::Cluster { is_sharded_only: false }, 6379, path),
             _ => (Layout::Standalone, 6379, path),
         };
         let database = if database.is_empty() { Ok(0) } else { database.parse() };
@@ -112,10 +112,18 @@ impl Address {
         Ok(address)
     }
 
+    pub fn is_cluster(&self) -> bool {
+        matches!(self.layout, Layout::Cluster { .. })
+    }
+
     fn set(&mut self, option: &str, value: String) -> Result<()> {
         let is_sentinel = matches!(self.layout, Layout::Sentinel { .. });
+        let is_cluster = self.is_cluster();
         match (option, &mut self.tls) {
             ("prefix", _) => self.prefix = value,
+            ("channels", _) if is_cluster && value == "sharded" => {
+                self.layout = Layout::Cluster { is_sharded_only: true };
+            }
             ("ca", Some(tls)) => tls.ca = Some(value.into()),
             ("cert", Some(tls)) => tls.cert = Some(value.into()),
             ("key", Some(tls)) => tls.key = Some(value.into()),
@@ -124,7 +132,8 @@ impl Address {
             _ => {
                 return Err(invalid(
                     "unknown option: there are prefix; ca, cert and key with rediss; \
-                     and sentinel_username and sentinel_password with +sentinel",
+                     sentinel_username and sentinel_password with +sentinel; \
+                     and channels=sharded with +cluster",
                 ));
             }
         }
@@ -139,7 +148,7 @@ impl Address {
             Layout::Sentinel { master } if master.is_empty() => {
                 "the master's name must follow the Sentinels, as in redis+sentinel://a,b/mymaster"
             }
-            Layout::Cluster if self.database != 0 => "a cluster has only database 0",
+            Layout::Cluster { .. } if self.database != 0 => "a cluster has only database 0",
             _ if self.tls.as_ref().is_some_and(|tls| tls.cert.is_some() != tls.key.is_some()) => {
                 "cert and key each need the other"
             }
@@ -194,6 +203,57 @@ mod tests {
         ] {
             let message = Address::parse(url).err().expect(url).to_string();
             assert!(message.contains(fault) && !message.contains("hunter2"), "{url}: {message}");
+        }
+    }
+
+    #[rustfmt::skip]
+    const PIECES: [&str; 36] = [
+        "redis", "rediss", "+sentinel", "+cluster", "://", ":", "@", "/", "?", "#", "&", "=", ",",
+        "[", "]", "::1", "%", "%2F", "%ff", "%00", "0", "7", "65536", "-1", "a", "b.c", " ", "\n",
+        "\\", "\0", "订", "prefix=", "ca=", "cert=", "channels=sharded", "sentinel_password=",
+    ];
+
+    fn jumble(rng: &mut fastrand::Rng) -> String {
+        (0..rng.u8(..6)).filter_map(|_| rng.choice(PIECES)).collect()
+    }
+
+    fn scheme(rng: &mut fastrand::Rng) -> &'static str {
+        rng.choice(["redis", "rediss", "redis+sentinel", "rediss+cluster"]).unwrap()
+    }
+
+    /// Hosts and the master's name appear in later errors, so no part of a password may land there.
+    #[test]
+    fn seeded_urls_never_panic_or_show_their_password() {
+        let mut accepted = 0;
+        for seed in 0..testkit::rounds(20_000).max(1000) {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let [user, before, after, host, rest] = [(); 5].map(|()| jumble(rng));
+            let url = format!("{}://{user}:{before}hunter2{after}@a{host}/{rest}", scheme(rng));
+            let shown = match Address::parse(&url) {
+                Ok(address) => {
+                    accepted += 1;
+                    assert!(address.seeds.iter().all(|seed| !seed.host.is_empty()), "{url:?}");
+                    format!("{:?} {:?} {}", address.seeds, address.layout, address.prefix)
+                }
+                Err(error) => error.to_string(),
+            };
+            assert!(!shown.contains("hunter2"), "{url:?}: {shown}");
+            let _ = Address::parse(&[jumble(rng), jumble(rng), jumble(rng)].concat());
+        }
+        assert!(accepted > 0);
+    }
+
+    #[test]
+    fn seeded_values_survive_percent_encoding() {
+        use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+        for seed in 0..testkit::rounds(2_000) {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let values = [(); 3].map(|()| jumble(rng));
+            let [user, password, prefix] =
+                values.each_ref().map(|value| utf8_percent_encode(value, NON_ALPHANUMERIC));
+            let url = format!("{}://{user}:{password}@a/0?prefix={prefix}", scheme(rng));
+            let Address { login, prefix, .. } = Address::parse(&url).unwrap();
+            assert_eq!([login.username, login.password, prefix], values, "{url}");
         }
     }
 }

@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::address::{Address, Layout, Login, Node};
+use super::address::{Address, Login, Node};
 use crate::lock::report::Reporter;
 use crate::lock::{Error, ErrorKind, Result};
 
@@ -50,7 +50,7 @@ impl Dialer {
     }
 
     pub fn is_cluster(&self) -> bool {
-        self.address.layout == Layout::Cluster
+        self.address.is_cluster()
     }
 
     pub fn note_break(&self) {

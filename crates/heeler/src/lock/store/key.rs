@@ -10,13 +10,15 @@ use redis::cluster_routing::Slot;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     text: Arc<str>,
-    prefix_len: usize,
+    prefix_len: u32,
+    has_brace: bool,
 }
 
 impl Key {
     pub fn new(prefix: &str, name: &str) -> Self {
-        let text = if prefix.is_empty() { name.into() } else { [prefix, name].concat().into() };
-        Self { text, prefix_len: prefix.len() }
+        let text: Arc<str> =
+            if prefix.is_empty() { name.into() } else { [prefix, name].concat().into() };
+        Self { has_brace: text.contains('{'), text, prefix_len: prefix.len() as u32 }
     }
 
     pub fn text(&self) -> &str {
@@ -24,7 +26,12 @@ impl Key {
     }
 
     pub fn name(&self) -> &str {
-        &self.text[self.prefix_len..]
+        &self.text[self.prefix_len as usize..]
+    }
+
+    /// Whether its companions take the key as it is, rather than wrapped in braces.
+    pub fn has_brace(&self) -> bool {
+        self.has_brace
     }
 
     /// Where releases are announced.
@@ -57,10 +64,10 @@ impl Key {
 /// A name derived from a key.
 pub struct Companion<'a>(&'static str, &'a Key);
 
-impl Companion<'_> {
-    pub fn parts(&self) -> [&str; 4] {
+impl<'a> Companion<'a> {
+    pub fn parts(&self) -> [&'a str; 4] {
         let Self(family, key) = self;
-        let (open, close) = if key.text.contains('{') { ("", "") } else { ("{", "}") };
+        let (open, close) = if key.has_brace { ("", "") } else { ("{", "}") };
         [family, open, &key.text, close]
     }
 }

@@ -23,8 +23,8 @@ use crate::lock::{Error, ErrorKind, Result};
 use crate::watch::lock as locked;
 
 const MAX_WORKERS: usize = 2;
-/// Keeps a script to well under a millisecond of the server's time.
-const MAX_BATCH: usize = 256;
+/// Keeps a script to about a millisecond of the server's time at most.
+const MAX_BATCH: usize = 512;
 /// Fewer requests than this are not worth a round trip of their own.
 const MIN_SPLIT: usize = 8;
 const IDLE_LIFE: Duration = Duration::from_secs(30);
@@ -40,6 +40,8 @@ pub struct Job {
     pub request: Request,
     /// Follows a cluster's `ASK` redirection.
     pub is_asking: bool,
+    /// Known only where the server cares.
+    pub slot: u16,
     pub outcome: Value,
     timeout: Duration,
     caller: Option<oneshot::Sender<Result<Answer>>>,
@@ -75,7 +77,8 @@ impl Lane {
         timeout: Duration,
     ) -> Result<Answer> {
         let (caller, answer) = oneshot::channel();
-        self.push(Job { request, is_asking, outcome: Value::Nil, timeout, caller: Some(caller) });
+        let (outcome, caller) = (Value::Nil, Some(caller));
+        self.push(Job { request, is_asking, slot: 0, outcome, timeout, caller });
         answer.await.unwrap_or_else(|_| Err(unreachable(&self.node, "the runtime has shut down")))
     }
 
@@ -196,6 +199,9 @@ impl Worker {
         let (dialer, deadline) = (&*lane.dialer, Instant::now() + timeout);
         let late = || Err(silence(&lane.node, timeout));
         timer.as_mut().reset(deadline);
+        // Nothing drives a blocking client between calls, so this worker may have overslept. By now
+        // a firewall may have dropped the connection without a word.
+        session.take_if(|live| Moment::now() - live.last_used > IDLE_LIFE);
         let live = match session {
             Some(live) => live,
             None => tokio::select! {
@@ -207,6 +213,7 @@ impl Worker {
             },
         };
         let (sent, server) = (Moment::now(), dialer.server_id(&live.connection));
+        live.last_used = sent;
         tokio::select! {
             biased;
             ran = live.run(batch, dialer) => ran?,

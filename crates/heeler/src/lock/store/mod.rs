@@ -1,6 +1,7 @@
 //! The Redis protocol under the lock: routing, batching, resending and subscriptions.
 
 mod address;
+mod claim;
 mod connection;
 mod key;
 mod lane;
@@ -11,7 +12,6 @@ mod session;
 mod tls;
 mod topology;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,16 +20,18 @@ use redis::Value;
 use tokio::runtime::Handle;
 
 pub(super) use address::Address;
+pub(super) use claim::Claim;
 pub(super) use connection::ServerId;
 pub(super) use key::Key;
 pub(super) use listener::{Bell, Listener};
 pub(super) use operations::{Acquisition, Grant, Stored};
-pub(super) use request::{Claim, Owner};
+pub(super) use request::Owner;
 
 use self::address::{Layout, Node};
+use self::claim::Claims;
 use self::connection::{Dialer, refusal};
 use self::lane::{Answer, Lane};
-use self::request::Request;
+use self::request::{Action, Request};
 use self::topology::{Topology, redirection};
 use super::clock::Moment;
 use super::report::Reporter;
@@ -46,7 +48,7 @@ pub(super) struct Store {
     dialer: Arc<Dialer>,
     topology: Topology,
     lanes: Mutex<Vec<Arc<Lane>>>,
-    last_claim: AtomicU64,
+    claims: Claims,
 }
 
 /// The runtime that the caller is on.
@@ -61,7 +63,7 @@ impl Store {
     pub fn new(address: Address, timeout: Duration, reporter: Arc<Reporter>) -> Result<Self> {
         let dialer = Arc::new(Dialer::new(address, timeout, reporter)?);
         let topology = Topology::new(Arc::clone(&dialer));
-        Ok(Self { dialer, topology, lanes: Mutex::default(), last_claim: AtomicU64::new(0) })
+        Ok(Self { dialer, topology, lanes: Mutex::default(), claims: Claims::default() })
     }
 
     /// Runs for as long as the client lives, and calls `on_change` when a master changes.
@@ -95,35 +97,37 @@ impl Store {
         Err(Error::new(ErrorKind::InvalidName, fault))
     }
 
-    pub fn new_claim(&self) -> Claim {
-        Claim(self.last_claim.fetch_add(1, Relaxed) + 1)
+    pub fn new_claim(&self, key: &Key) -> Claim {
+        self.claims.next(key)
     }
 
     pub fn owner_text(&self, claim: Claim) -> String {
-        request::owner_text(&self.dialer.client_id, claim).to_string()
+        request::owner_text(&self.dialer.client_id, claim)
     }
 
-    /// Sends `request` until it is answered, starting no try after `timeout`.
+    /// Sends a request until it is answered, starting no try after `timeout`.
     ///
     /// Also gives whether an earlier try may have run.
-    async fn send(&self, request: Request, timeout: Duration) -> Result<(Answer, bool)> {
+    async fn send(&self, key: &Key, action: Action, timeout: Duration) -> Result<(Answer, bool)> {
         let gives_up_at = Moment::now() + timeout;
         let (mut redirect, mut was_resent) = (None::<(Node, bool)>, false);
         let mut tries = 0;
         loop {
             tries += 1;
-            let (node, is_asking) = match redirect.take() {
-                Some(redirect) => redirect,
-                None => (self.master_of(&request.key).await?, false),
+            let (lane, is_asking) = match redirect.take() {
+                Some((node, is_asking)) => (self.lane(&node)?, is_asking),
+                None => (self.lane_of(key).await?, false),
             };
-            let error = match self.lane(&node)?.send(request.clone(), is_asking, timeout).await {
+            let (node, request) =
+                (&lane.node, Request { key: key.clone(), action: action.clone() });
+            let error = match lane.send(request, is_asking, timeout).await {
                 Ok(Answer { outcome: Value::ServerError(error), .. }) => match error.code() {
                     code @ ("MOVED" | "ASK") if self.dialer.is_cluster() => {
-                        let target = redirection(error.details().unwrap_or_default(), &node);
+                        let target = redirection(error.details().unwrap_or_default(), node);
                         redirect = target.map(|target| (target, code == "ASK"));
-                        connection::unreachable(&node, "it keeps redirecting the request")
+                        connection::unreachable(node, "it keeps redirecting the request")
                     }
-                    _ => refusal(&node, &error),
+                    _ => refusal(node, &error),
                 },
                 Ok(answer) => return Ok((answer, was_resent)),
                 Err(error) => {
@@ -131,7 +135,7 @@ impl Store {
                     error
                 }
             };
-            if error.kind() == ErrorKind::NotReplicated || error.kind() == ErrorKind::Unreachable {
+            if error.is_transient() {
                 self.topology.doubt();
             }
             let is_prompt = tries < PROMPT_TRIES;
@@ -146,10 +150,10 @@ impl Store {
         }
     }
 
-    async fn master_of(&self, key: &Key) -> Result<Node> {
+    async fn lane_of(&self, key: &Key) -> Result<Arc<Lane>> {
         loop {
-            match self.topology.master_of(key) {
-                Some(master) => return Ok(master),
+            match self.topology.with_master_of(key, |master| self.lane(master)) {
+                Some(lane) => return lane,
                 None => Box::pin(self.topology.discover()).await?,
             }
         }

@@ -6,10 +6,11 @@ use futures_util::future::join_all;
 use redis::{Value, cmd};
 
 use super::Store;
+use super::claim::Claim;
 use super::connection::{ServerId, decode};
 use super::key::Key;
 use super::lane::Answer;
-use super::request::{Action, Claim, Owner, Request};
+use super::request::{Action, Owner};
 use crate::lock::clock::Moment;
 use crate::lock::report::Shortcoming;
 use crate::lock::{ErrorKind, Mark, Result, Status};
@@ -68,7 +69,7 @@ fn confirmation(answer: Result<(Answer, bool)>) -> Result<Option<Moment>> {
 
 impl Store {
     fn ask(&self, key: &Key, action: Action) -> impl Future<Output = Result<(Answer, bool)>> {
-        self.send(Request { key: key.clone(), action }, self.dialer.timeout)
+        self.send(key, action, self.dialer.timeout)
     }
 
     pub async fn acquire(
@@ -110,7 +111,7 @@ impl Store {
         let action = Action::Renew { claim, millis: millis(extension) };
         // A silent connection is given up in time to try another before the lease ends.
         let timeout = period.max(LEAST_RENEWAL_TIMEOUT).min(self.dialer.timeout);
-        confirmation(self.send(Request { key: key.clone(), action }, timeout).await)
+        confirmation(self.send(key, action, timeout).await)
     }
 
     /// A renewal that also writes the hold count.

@@ -4,15 +4,13 @@ use std::sync::{Arc, LazyLock};
 
 use redis::{Cmd, RedisWrite};
 
+use super::address::Layout;
+use super::claim::Claim;
 use super::connection::Dialer;
-use super::key::{Companion, Key};
-
-/// One try at a lock. With the client's id it makes an owner that the store has never seen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Claim(pub(super) u64);
+use super::key::Key;
 
 /// Whose hold a release removes.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Owner {
     Own(Claim),
     Other(Arc<str>),
@@ -26,7 +24,7 @@ pub struct Request {
 }
 
 /// Each is safe to send twice. The scripts describe the outcomes.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Action {
     Release { owner: Owner, announces: bool },
     Renew { claim: Claim, millis: u64 },
@@ -54,6 +52,12 @@ macro_rules! script {
         };
         &SCRIPT
     }};
+}
+
+impl Request {
+    fn has_terms_of(&self, other: &Self) -> bool {
+        self.action == other.action && self.key.has_brace() == other.key.has_brace()
+    }
 }
 
 impl Action {
@@ -88,11 +92,10 @@ impl Action {
     }
 }
 
-/// Builds script calls, reusing its buffers.
+/// Builds script calls, reusing its buffer.
 #[derive(Default)]
 pub struct Encoder {
     command: Cmd,
-    scratch: String,
 }
 
 impl Encoder {
@@ -114,20 +117,21 @@ impl Encoder {
         self.command.arg(requests.len() * if has_counters { 2 } else { 1 });
         for Request { key, .. } in requests.clone() {
             self.command.arg(key.text());
-            if has_counters {
-                self.companion(key.counter());
-            }
         }
-        for request in requests {
-            self.arguments(request, &dialer.client_id);
+        for Request { key, .. } in requests.clone().filter(|_| has_counters) {
+            self.command.write_arg_fmt(key.counter());
         }
-        if matches!(first.action, Action::Release { .. }) {
-            self.command.arg(dialer.is_cluster());
+        let mut requests = requests.peekable();
+        while let Some(first) = requests.next() {
+            let alike = std::iter::from_fn(|| requests.next_if(|it| it.has_terms_of(first)));
+            self.command.arg(1 + alike.count());
+            self.terms(first, dialer);
         }
         &self.command
     }
 
-    fn arguments(&mut self, request: &Request, client_id: &str) {
+    fn terms(&mut self, request: &Request, dialer: &Dialer) {
+        let client_id = &dialer.client_id;
         match &request.action {
             Action::Release { owner, announces } => {
                 match owner {
@@ -135,10 +139,15 @@ impl Encoder {
                     Owner::Other(text) => self.command.arg(&**text),
                     Owner::Nobody => self.command.arg(""),
                 };
-                match announces {
-                    true => self.companion(request.key.channel()),
-                    false => self.command.arg(""),
-                }
+                self.command.arg(match dialer.address.layout {
+                    _ if !announces => "none",
+                    Layout::Cluster { is_sharded_only: true } => "sharded",
+                    Layout::Cluster { .. } => "both",
+                    _ => "classic",
+                });
+                let [family, open, _, close] = request.key.channel().parts();
+                self.command.write_arg_fmt(format_args!("{family}{open}"));
+                self.command.arg(close)
             }
             Action::Renew { claim, millis }
             | Action::Acquire { claim, millis }
@@ -153,25 +162,11 @@ impl Encoder {
     }
 
     fn owner(&mut self, client_id: &str, claim: Claim) -> &mut Cmd {
-        self.command.write_arg_fmt(owner_text(client_id, claim));
-        &mut self.command
-    }
-
-    fn companion(&mut self, name: Companion<'_>) -> &mut Cmd {
-        self.scratch.clear();
-        self.scratch.extend(name.parts());
-        self.command.arg(&self.scratch)
+        self.command.arg(owner_text(client_id, claim))
     }
 }
 
 /// The hash field of a claim, in Redisson's form.
-pub fn owner_text(client_id: &str, claim: Claim) -> impl std::fmt::Display {
-    struct Text<'a>(&'a str, u64);
-
-    impl std::fmt::Display for Text<'_> {
-        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-            write!(f, "{}:{}", self.0, self.1)
-        }
-    }
-    Text(client_id, claim.0)
+pub fn owner_text(client_id: &str, Claim(number): Claim) -> String {
+    format!("{client_id}:{number}")
 }

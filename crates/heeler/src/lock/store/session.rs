@@ -19,6 +19,7 @@ const REPLICA_COUNT_LIFE: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub connection: Connection,
+    pub last_used: Moment,
     encoder: Encoder,
     /// The server takes only scripts whose keys share a slot.
     is_slotted: bool,
@@ -36,6 +37,7 @@ impl Session {
     pub fn new(connection: Connection, dialer: &Dialer) -> Self {
         Self {
             connection,
+            last_used: Moment::now(),
             encoder: Encoder::default(),
             is_slotted: dialer.is_cluster(),
             replicas: 0,
@@ -80,11 +82,11 @@ impl Session {
     }
 
     fn plan(&self, jobs: &mut [Job]) -> Vec<Call> {
-        let group = |job: &Job| {
-            let slot = if self.is_slotted { job.request.key.slot() } else { 0 };
-            (job.request.action.script().rank, slot, job.is_asking)
-        };
-        jobs.sort_by_cached_key(group);
+        if self.is_slotted {
+            jobs.iter_mut().for_each(|job| job.slot = job.request.key.slot());
+        }
+        let group = |job: &Job| (job.request.action.script().rank, job.slot, job.is_asking);
+        jobs.sort_by_key(group);
         let mut end = 0;
         let runs = jobs.chunk_by(|a, b| group(a) == group(b)).map(|run| {
             end += run.len();

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 use tokio_rustls::TlsConnector;
@@ -42,8 +42,12 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(unreadable(path))
 }
 
-fn unreadable<E: Display>(path: &Path) -> impl FnOnce(E) -> Error {
-    move |error| fault(format_args!("cannot read {path:?}: {error}"))
+fn unreadable(path: &Path) -> impl FnOnce(pem::Error) -> Error {
+    move |error| match error {
+        pem::Error::Io(error) => fault(format_args!("cannot read {path:?}: {error}")),
+        // The parser's message can quote a whole private key that has lost its line breaks.
+        _ => fault(format_args!("{path:?} is not a PEM file of the right kind")),
+    }
 }
 
 fn fault(message: impl Display) -> Error {

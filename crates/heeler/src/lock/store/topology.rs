@@ -59,11 +59,15 @@ impl Topology {
 
     /// The master of `key`, if one is known.
     pub fn master_of(&self, key: &Key) -> Option<Node> {
+        self.with_master_of(key, Node::clone)
+    }
+
+    pub fn with_master_of<R>(&self, key: &Key, work: impl FnOnce(&Node) -> R) -> Option<R> {
         let view = self.view.borrow();
         let slot = if view.masters.len() > 1 { key.slot() } else { 0 };
         // A slot that nobody serves goes to a neighbour, which says so.
         let index = view.masters.partition_point(|(last_slot, _)| *last_slot < slot);
-        view.masters.get(index).or(view.masters.last()).map(|(_, master)| master.clone())
+        view.masters.get(index).or(view.masters.last()).map(|(_, master)| work(master))
     }
 
     pub fn masters(&self) -> Vec<Node> {
@@ -106,7 +110,7 @@ impl Topology {
                 Layout::Sentinel { master } => {
                     (self.ask_sentinels(master, &mut sentinels).await, SENTINEL_POLL)
                 }
-                Layout::Cluster => (self.ask_cluster(&mut members).await, CLUSTER_POLL),
+                Layout::Cluster { .. } => (self.ask_cluster(&mut members).await, CLUSTER_POLL),
             };
             let mut has_changed = false;
             self.view.send_modify(|view| match found {

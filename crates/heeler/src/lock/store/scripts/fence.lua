@@ -1,5 +1,5 @@
--- KEYS: lock, counter. ARGV: owner, lease. Outcome: the token as a string, or as for `take`.
--- A lease of 0 asks for a token for a lock that the owner has already.
+-- KEYS: the locks, then their counters. Terms: owner, lease. Outcome: the token as a string, or as
+-- for `take`. A lease of 0 asks for a token for a lock that the owner has already.
 local time = redis.call('time')
 local micros = time[1] .. string.format('%06d', tonumber(time[2]))
 
@@ -14,7 +14,8 @@ local function next_token(counter)
   return redis.pcall('get', counter)
 end
 
-local function fence(key, counter, owner, millis)
+return serve_each(2, function(key, owner, millis, _, _, i)
+  local counter = KEYS[#KEYS / 2 + i]
   if millis == '0' then
     return redis.pcall('hexists', key, owner) == 1 and next_token(counter) or 0
   end
@@ -23,9 +24,4 @@ local function fence(key, counter, owner, millis)
   local token = next_token(counter)
   if type(token) == 'table' then redis.pcall('hdel', key, owner) end
   return token
-end
-
-for i = 1, #KEYS / 2 do
-  report(i, fence(KEYS[2 * i - 1], KEYS[2 * i], ARGV[2 * i - 1], ARGV[2 * i]))
-end
-return outcomes
+end)

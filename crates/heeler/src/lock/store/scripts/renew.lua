@@ -1,7 +1,6 @@
--- KEYS: lock. ARGV: owner, extension. Usual outcome: still held. 0: not held.
-for i = 1, #KEYS do
-  local outcome = redis.pcall('hexists', KEYS[i], ARGV[2 * i - 1])
-  if outcome == 1 then outcome = extend(KEYS[i], ARGV[2 * i]) end
-  if outcome then report(i, outcome) end
-end
-return outcomes
+-- Terms: owner, extension. Usual outcome: still held. 0: not held.
+return serve_each(2, function(key, owner, millis)
+  local is_ours = redis.pcall('hexists', key, owner)
+  if is_ours ~= 1 then return is_ours end
+  return extend(key, millis)
+end)

@@ -1,3 +1,8 @@
+-- The last lock that this call created. Copying it takes another for the same owner and lease in
+-- one command in place of three, and only if that one is free.
+local model, model_owner, model_millis
+local can_copy = true
+
 -- Gives an error or nil.
 local function create(key, owner, millis)
   local done = redis.pcall('hset', key, owner, '1')
@@ -7,10 +12,16 @@ local function create(key, owner, millis)
     redis.pcall('hdel', key, owner)
     return done
   end
+  model, model_owner, model_millis = key, owner, millis
 end
 
 -- Gives nil once the owner has the lock, or else an error or the holder's time left.
 local function take(key, owner, millis)
+  if owner == model_owner and millis == model_millis and can_copy then
+    local copied = redis.pcall('copy', model, key)
+    if copied == 1 then return nil end
+    can_copy = copied == 0
+  end
   local left = redis.pcall('pttl', key)
   if left == -2 then return create(key, owner, millis) end
   local is_ours = redis.pcall('hexists', key, owner)

@@ -3,6 +3,9 @@
 //! Call [`Lease::poll_request`] at [`Lease::poll_timeout`], and report how each request ended with
 //! a `handle_*` method. Early or repeated polls are harmless.
 
+#[cfg(test)]
+mod simulation;
+
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -235,44 +238,5 @@ mod tests {
         let mut lease = Lease::new(at(0), LEASE, RENEWED);
         lease.handle_extended(at(1_000), Duration::from_secs(1), RENEWED);
         assert_eq!(lease.status(at(9_398)), Ok(Duration::from_secs(20)));
-    }
-
-    #[test]
-    fn the_holder_never_outlasts_the_key() {
-        for seed in 0..2_000 {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let delay = |rng: &mut fastrand::Rng| {
-                let most = [5, 500, 15_000][rng.usize(..3)];
-                Duration::from_millis(rng.u64(..most))
-            };
-            // The store's clock runs up to 1% fast.
-            let stored = LEASE.mul_f64(1.0 - rng.f64() / 100.0);
-            let mut now = at(0);
-            let mut key_expires = now + stored;
-            let mut lease = Lease::new(now, LEASE, RENEWED);
-            for _ in 0..200 {
-                let terms = if rng.u8(..5) == 0 { STALLED } else { RENEWED };
-                let Some(next) = lease.poll_timeout(now, terms) else { break };
-                now = now.max(next) + delay(&mut rng);
-                lease.handle_timeout(now);
-                if let Some(extension) = lease.poll_request(now, terms) {
-                    let (sent, arrived) = (now, now + delay(&mut rng));
-                    let (is_delivered, has_key) = (rng.u8(..4) > 0, arrived < key_expires);
-                    if is_delivered && has_key && !extension.is_zero() {
-                        key_expires = arrived + stored;
-                    }
-                    now = arrived + delay(&mut rng);
-                    lease.handle_timeout(now);
-                    match (is_delivered && rng.u8(..4) > 0, has_key) {
-                        (true, true) => lease.handle_confirmed(sent, extension, terms),
-                        (true, false) => lease.end(Loss::Removed),
-                        (false, _) => lease.handle_failed(now, terms),
-                    }
-                }
-                if let Ok(left) = lease.status(now) {
-                    assert!(now + left < key_expires, "seed {seed}");
-                }
-            }
-        }
     }
 }
