@@ -20,10 +20,11 @@ use common::{median, spread};
 
 use crate::server::{Server, Variant, build_examples, count};
 
-const ROUNDS: u64 = 15;
+const ROUNDS: u64 = 9;
 const ROUND_SECONDS: u64 = 1;
 
 const MIO_PLAIN: Variant = ("mio-server", &["--unwatched"]);
+const MIO_THREADED: Variant = ("mio-server", &["--unwatched", "--idle-thread"]);
 const AXUM_PLAIN: Variant = ("axum-service", &["--watch=none"]);
 
 /// Each watched server, with the one that it is compared to.
@@ -32,8 +33,13 @@ const WATCHED: [(&str, Variant, Variant); 3] = [
     ("axum, watch_tokio", ("axum-service", &["--watch=handle"]), AXUM_PLAIN),
     ("axum, build_tokio", ("axum-service", &["--watch=builder"]), AXUM_PLAIN),
 ];
-/// Shows how far two equal servers differ.
-const CONTROL: (&str, Variant, Variant) = ("axum, unwatched twice", AXUM_PLAIN, AXUM_PLAIN);
+/// The kernel and the C library take short cuts for a process with one thread. The last pair shows
+/// how far two equal servers differ.
+const CONTROLS: [(&str, Variant, Variant); 3] = [
+    ("mio, unwatched with an idle thread", MIO_THREADED, MIO_PLAIN),
+    ("mio, watch_loop against that", ("mio-server", &[]), MIO_THREADED),
+    ("axum, unwatched twice", AXUM_PLAIN, AXUM_PLAIN),
+];
 
 fn main() -> ExitCode {
     let args: Vec<_> = std::env::args().skip(1).collect();
@@ -59,9 +65,9 @@ fn main() -> ExitCode {
 /// A machine's speed drifts by more than the cost in question. So the two servers of a pair run
 /// at the same time on one core, with their clients on another, and start afresh in each round.
 fn cost(rounds: u64) {
-    println!("| Server | Unwatched, µs a request | Watched | Extra CPU, %: median (range) |");
+    println!("| Server | Its peer, µs a request | Itself | Extra CPU, %: median (range) |");
     println!("|---|---|---|---|");
-    for (label, watched, plain) in WATCHED.into_iter().chain([CONTROL]) {
+    for (label, watched, plain) in WATCHED.into_iter().chain(CONTROLS) {
         let [mut bases, mut costs, mut extras] = [(); 3].map(|()| Vec::new());
         for round in 0..rounds {
             let [base, cost] = match round % 2 {

@@ -33,12 +33,18 @@ struct Args {
     /// Run without a watchdog, to compare the cost
     #[arg(long)]
     unwatched: bool,
+    /// Start a thread that only sleeps, to compare the cost of having threads at all
+    #[arg(long)]
+    idle_thread: bool,
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args = Args::parse();
     let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(256));
     let mut server = Server::bind(args.address, poll.registry())?;
+    if args.idle_thread {
+        std::thread::spawn(|| std::thread::sleep(Duration::MAX));
+    }
     if args.unwatched {
         loop {
             unless_interrupted(poll.poll(&mut events, TICK))?;

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use heeler::export::Server;
-use heeler::{Cause, Diagnosis, Event, EventKind, Log, Secret, Watchdog};
+use heeler::{Cause, Config, Diagnosis, Event, EventKind, Log, Policy, Secret, Watchdog};
 use serde_json::Value;
 use testkit::child::Process;
 use testkit::{free_port, ms, wait_until};
@@ -63,6 +63,24 @@ fn a_stalled_watch_comes_first_and_its_cause_follows() {
         [listed(&[]), listed(&["--watch", "job 5"]), listed(&["--limit", "2"])],
         [61, 11, 2]
     );
+}
+
+#[test]
+fn a_slow_loop_gets_a_verdict_and_its_figures() {
+    let patient = Policy::default().miss(HOUR).stall(HOUR);
+    let config = Config::default().loop_stats(true).workers(patient);
+    let dog = Watchdog::builder().config(config).log(Log::Off).start().unwrap();
+    let server = Server::builder("0").start(&dog).unwrap();
+    let mut watch = dog.watch_loop("worker_0", "workers").unwrap();
+    watch.poll(None, drop);
+    std::thread::sleep(ms(150));
+    watch.before_poll(None);
+
+    let text = status(&[&server.local_addr().to_string()]).unwrap();
+    assert!(text.contains("Slow turns. worker_0 is slow, with turns of up to"), "{text}");
+    let is_row =
+        |line: &str| line.split_whitespace().take(3).eq(["worker_0", "loop_duration_us", "1"]);
+    assert!(text.lines().any(is_row), "{text}");
 }
 
 #[test]

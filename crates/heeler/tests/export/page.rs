@@ -96,3 +96,39 @@ fn one_slow_worker_is_called_uneven_work_and_drawn_so() {
     assert_eq!(page.eval(&format!("{bars}.length")), 1);
     assert_eq!(page.faults, Vec::<Value>::new());
 }
+
+#[cfg(feature = "tokio")]
+#[test]
+fn every_measure_of_every_kind_of_loop_is_drawn_and_exported() {
+    let dog = patient_dog();
+    let app = App { server: Server::builder("0").start(&dog).unwrap(), dog };
+    let builder = || tokio::runtime::Builder::new_multi_thread();
+    let running = builder().worker_threads(1).build().unwrap();
+    let _workers = app.dog.watch_tokio(running.handle()).unwrap();
+    let _built = app.dog.build_tokio(builder().worker_threads(1)).unwrap();
+    let _own = app.dog.watch_loop("own", "workers").unwrap();
+
+    let mut page = open(&app);
+    page.wait_for("#loops .name", "runtime2_worker_0");
+    let mut headings = page.texts("#measures th");
+    headings.sort();
+    assert_eq!(
+        headings.join(", "),
+        "Busy stretches, Late wake-ups, Long turns, Loop, Mean busy stretch, Mean wait for a core, \
+         Turns"
+    );
+    assert_eq!(page.faults, Vec::<Value>::new());
+
+    let [metrics, stats] = ["/metrics", "/stats"].map(|path| app.get(path).body);
+    for each in app.dog.snapshot().loops {
+        for (measure, _) in each.histograms {
+            let (watch, name) = (&each.name, measure.as_str());
+            let metric = name.replace("_us", "_seconds_count");
+            assert!(metrics.contains(&format!("heeler_{metric}{{watch=\"{watch}\"}}")), "{metric}");
+            assert!(
+                stats.contains(&format!("listener_manager.{watch}.dispatcher.{name}:")),
+                "{name}"
+            );
+        }
+    }
+}

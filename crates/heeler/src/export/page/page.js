@@ -136,6 +136,10 @@ function drawLoops({ loops, window_ms }) {
 
 const eventTone = (incident) => (incident.alarm ? "bad" : EVENT_TONES[incident.event] ?? "quiet");
 
+/** Cuts each frame's path to its last two parts, and keeps the whole as a tooltip. */
+const stackParts = (stack) => stack.split(/ at (?<=^ *\d+: .*)(\S+:\d+)$/m).map((part, index) =>
+  index % 2 ? Object.assign(element("span", "place", ` ${part.split("/").slice(-2).join("/")}`), { title: part }) : part);
+
 function incidentEntry(incident) {
   const { time, event, message, summary, last_beat, stack, output } = incident;
   return element("details", "",
@@ -145,13 +149,13 @@ function incidentEntry(incident) {
       element("span", "", visible(message.slice(event.length + 1).trim()))),
     summary && element("p", "", element("b", "", "Cause: "), visible(summary)),
     element("p", "muted", time, last_beat && ` · last beat at ${last_beat}`),
-    stack && element("pre", "", stack),
+    stack && element("pre", "", ...stackParts(stack)),
     output && element("p", "muted", "Last output"),
     output && element("pre", "", output));
 }
 
 /** Entries are kept from one drawing to the next, so that an open one stays open. */
-let entries = new Map();
+let entries;
 
 function drawIncidents({ incidents, time }) {
   const [before, list, now] = [entries, byId("incidents"), Date.parse(time)];
@@ -160,7 +164,9 @@ function drawIncidents({ incidents, time }) {
   const marks = incidents.map((incident) => {
     let key = incident.time + incident.message;
     while (entries.has(key)) key += "+";
-    const entry = before.get(key) ?? incidentEntry(incident);
+    const entry = before?.get(key) ?? incidentEntry(incident);
+    // Whoever opens the page has probably come about the latest alarm.
+    if (!before) entry.open = incident === incidents.find((each) => each.alarm);
     entries.set(key, entry);
     const mark = element("div", eventTone(incident));
     mark.style.right = `${(100 * (now - Date.parse(incident.time))) / span}%`;
@@ -171,7 +177,7 @@ function drawIncidents({ incidents, time }) {
     };
     return mark;
   });
-  before.forEach((entry, key) => entries.has(key) || entry.remove());
+  before?.forEach((entry, key) => entries.has(key) || entry.remove());
   [...entries.values()].forEach((entry, index) => {
     if (list.children[index] !== entry) list.insertBefore(entry, list.children[index] ?? null);
   });
