@@ -26,24 +26,25 @@ static HEELER: LazyLock<String> = LazyLock::new(|| {
     })
 });
 
+const ROWS: [&str; 4] = ["start", "idle", "relay", "handover"];
+
 fn main() {
-    let rows: [(&str, fn()); 4] =
-        [("start", start_up), ("idle", idle), ("relay", relay::run), ("handover", handover)];
-    let wanted: Vec<_> = env::args().skip(1).collect();
-    if let [role, lines_per_write] = &wanted[..]
-        && role == "writer"
-    {
-        return relay::write_lines(lines_per_write.parse().unwrap());
+    let words: Vec<_> = env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["writer", lines_per_write] => relay::write_lines(lines_per_write.parse().unwrap()),
+        [] => ROWS.into_iter().for_each(run),
+        ref rows => rows.iter().copied().for_each(run),
     }
-    if let Some(unknown) = wanted.iter().find(|wanted| rows.iter().all(|row| row.0 != *wanted)) {
-        eprintln!("there is no row {unknown:?}; there are {:?}", rows.map(|row| row.0));
-        std::process::exit(2);
-    }
-    for (name, row) in rows {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            println!("== {name}");
-            row();
-        }
+}
+
+fn run(row: &str) {
+    println!("== {row}");
+    match row {
+        "start" => start_up(),
+        "idle" => idle(),
+        "relay" => relay::run(),
+        "handover" => handover(),
+        _ => panic!("there is no such row; there are {ROWS:?}"),
     }
 }
 

@@ -27,7 +27,7 @@ Exit status: the job's own, or 128+N if signal N ended it, or
 
 /// Run a program, and say where and why if it stops making progress
 #[derive(clap::Args)]
-#[command(after_help = EPILOGUE)]
+#[command(after_help = EPILOGUE, override_usage = "heeler run [OPTIONS] -- CMD [ARG]...")]
 pub struct Args {
     /// The job's name in reports, alerts and metrics [default: the lock's, or the program's]
     #[arg(long)]
@@ -74,6 +74,8 @@ pub struct Args {
     pub attach: bool,
 
     /// Time from SIGTERM to SIGKILL [default: 10s, or a fifth of the lease if that is less]
+    ///
+    /// After a SIGTERM that heeler only passes on, the default is 90s.
     #[arg(long, value_name = "D", value_parser = heeler::parse_duration)]
     #[arg(help_heading = "Stopping and restarting")]
     pub kill_after: Option<Duration>,
@@ -112,6 +114,8 @@ pub struct Args {
     pub alerts: crate::alert::SinkArgs,
 
     /// Put the tail of the job's output in alerts; it may hold secrets
+    ///
+    /// It then also shows on the status page and in the termination log.
     #[arg(long, help_heading = "Telling someone")]
     pub alert_output: bool,
 

@@ -70,7 +70,7 @@ impl Supervisor {
                     return Ok(ending);
                 }
                 Next::RestartIn(delay) => {
-                    let detail = format_args!("starts again in {}", format_duration(delay));
+                    let detail = format!("starts again in {}", format_duration(delay));
                     self.station.emit(EventKind::Restarting, detail);
                     self.station.wait_for(Some(Instant::now() + delay), || None::<()>);
                     if let Some(signal) = self.station.shutdown {

@@ -67,6 +67,15 @@ fn a_notifying_job_learns_its_limit_and_can_change_it() {
 }
 
 #[test]
+fn a_job_that_switches_its_limit_off_does_not_do_so_silently() {
+    let script = "systemd-notify --ready WATCHDOG_USEC=0; sleep 1";
+    let lab = Lab::new();
+    let mut heeler = lab.shell("--beat notify --grace 500ms --start-grace 30s", script);
+    assert_eq!(status(&mut heeler), 0);
+    assert_mentions(heeler.stderr(), "has switched off its limit");
+}
+
+#[test]
 fn a_notifying_job_can_ask_for_more_time_once() {
     let lab = Lab::new();
     let script = "systemd-notify --ready EXTEND_TIMEOUT_USEC=60000000

@@ -218,6 +218,14 @@ fn the_verdict_goes_to_the_termination_log() {
     assert_eq!(lab.lines("verdict"), ["its own words"]);
 }
 
+#[test]
+fn the_event_log_can_be_rotated() {
+    let lab = Lab::new();
+    let script = "until grep -q started events; do sleep 0.02; done; mv events old";
+    assert_eq!(status(&mut lab.shell("", script)), 0);
+    assert_eq!([lab.lines("old").len(), lab.events("exited").len()], [1, 1]);
+}
+
 fn request(port: u16, path: &str) -> ureq::RequestBuilder<ureq::typestate::WithoutBody> {
     let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
     agent.get(format!("http://127.0.0.1:{port}{path}"))

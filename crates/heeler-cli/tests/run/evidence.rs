@@ -104,10 +104,22 @@ fn the_alert_for_a_hung_jvm_names_the_java_method() {
 
     assert_eq!(status(&mut heeler), 124);
     let alert = hook.wait_for_event("stall");
-    assert_mentions(&alert["summary"], "in Poller.fetchOrders(Poller.java:8)");
+    assert_mentions(&alert["summary"], "in Poller.fetchOrders(Poller.java:9)");
     assert_mentions(&alert["notes"], "Full thread dump");
+    assert!(!alert["threads"].to_string().contains("VM Thread"), "idle threads bury the dump");
     assert_eq!(heeler.stdout(), "polled\n");
     assert!(!lab.has("quit"));
+}
+
+#[test]
+fn a_deadlock_in_a_jvm_is_called_one() {
+    let lab = Lab::new();
+    let mut heeler = lab.start(WATCHED_JVM, &["java", "-cp", &JAVA_CLASSES, "Poller", "deadlock"]);
+    assert_eq!(status(&mut heeler), 124);
+    for thread in ["poller", "refunds"] {
+        let phrase = format!("Java thread {thread:?} deadlocked in Poller.transfer");
+        assert_mentions(lab.event("stall")["summary"].as_str().unwrap(), &phrase);
+    }
 }
 
 #[test]

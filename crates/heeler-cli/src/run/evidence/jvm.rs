@@ -115,7 +115,7 @@ impl Drop for Trigger {
 /// The threads that are in the application's own code, the likeliest to be stuck first.
 fn suspects(dump: &str) -> Vec<String> {
     // A deadlock report after the threads repeats some of them.
-    let threads = dump.split("\nFound one Java-level").next().unwrap_or_default();
+    let (threads, deadlocks) = dump.split_once("\nFound one Java-level").unwrap_or((dump, ""));
     let mut ranked: Vec<_> = (threads.split("\n\n"))
         .filter_map(|thread| {
             let header = thread.lines().next()?;
@@ -124,12 +124,15 @@ fn suspects(dump: &str) -> Vec<String> {
             let innermost = frames.clone().next()?;
             let place = frames
                 .find(|frame| !PLATFORM_PACKAGES.iter().any(|name| frame.starts_with(name)))?;
+            let is_deadlocked = deadlocks.contains(&format!("\n\"{name}\":"));
             let rank = (
+                !is_deadlocked,
                 !thread.contains("State: BLOCKED"),
                 RESTING_CALLS.iter().any(|call| innermost.contains(call)),
                 attributes.contains(" daemon "),
             );
-            Some((rank, format!("Java thread {name:?} in {place}")))
+            let state = if is_deadlocked { " deadlocked" } else { "" };
+            Some((rank, format!("Java thread {name:?}{state} in {place}")))
         })
         .collect();
     ranked.sort_by_key(|(rank, _)| *rank);

@@ -6,7 +6,7 @@ mod python;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use heeler_inspect::{Cause, Diagnosis, Inspector};
+use heeler_inspect::{Cause, Diagnosis, Inspector, ThreadGroup};
 
 use super::beats::Pulse;
 use super::guard::{Environment, Guard};
@@ -113,6 +113,7 @@ impl Witness {
                 |error| format!("not available: {error:#}"),
                 |dump| {
                     suspects.extend(dump.suspects);
+                    diagnosis.retain_threads(|group| !is_parked_in(group, process));
                     dump.text
                 },
             );
@@ -122,6 +123,13 @@ impl Witness {
         summary.extend(first_distinct(suspects, SUSPECTS_IN_SUMMARY));
         diagnosis.with_summary(summary.join("; "))
     }
+}
+
+/// A runtime's own dump says more about such threads, and dozens of them would bury it.
+fn is_parked_in(group: &ThreadGroup, process: &Process) -> bool {
+    group.cause() == Cause::Blocked
+        && group.summary().contains("(futex")
+        && group.members().iter().all(|thread| thread.pid() == process.pid())
 }
 
 fn first_distinct(phrases: Vec<String>, count: usize) -> Vec<String> {

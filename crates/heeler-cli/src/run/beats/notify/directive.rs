@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// What a limit that a job sets for itself is cut to.
-const LONGEST_LIMIT: Duration = Duration::from_secs(366 * 24 * 3600);
+pub const LONGEST_LIMIT: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// A line of a message that means something to us.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use heeler::{OnTask, Scope, TaskWatch};
 
-use super::directive::Directive;
+use super::directive::{Directive, LONGEST_LIMIT};
 use crate::run::beats::{Limits, Pulse};
 use crate::run::inbox::{Message, Postbox};
 use crate::run::plan::DEFAULT_SHUTDOWN_TIME;
@@ -22,6 +22,7 @@ pub struct Manager<'a> {
     /// A different limit, until the next beat.
     exception: Option<Scope<'a, OnTask>>,
     is_triggered: bool,
+    is_stopping: bool,
 }
 
 impl<'a> Manager<'a> {
@@ -36,6 +37,7 @@ impl<'a> Manager<'a> {
             own_grace: None,
             exception: None,
             is_triggered: false,
+            is_stopping: false,
         }
     }
 
@@ -58,13 +60,22 @@ impl<'a> Manager<'a> {
                 self.exception = Some(self.watch.allow(Duration::ZERO));
             }
             Directive::Grace(grace) => {
+                if grace == LONGEST_LIMIT {
+                    let detail = "has switched off its limit with WATCHDOG_USEC";
+                    self.postbox.offer(Message::Warning(detail.to_owned()));
+                }
                 self.wanted_grace = Some(grace);
                 if self.pulse.first_beat().is_some() {
                     self.beat();
                 }
             }
             Directive::Extend(limit) => self.extend(limit),
-            Directive::Stopping => self.extend(DEFAULT_SHUTDOWN_TIME),
+            // Saying so again is no progress.
+            Directive::Stopping if self.is_stopping => {}
+            Directive::Stopping => {
+                self.is_stopping = true;
+                self.extend(DEFAULT_SHUTDOWN_TIME);
+            }
             Directive::Status(text) => self.postbox.offer(Message::Status(text.to_owned())),
         }
     }
