@@ -41,10 +41,6 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub(crate) fn unnamed(module: Option<String>, offset: u64) -> Self {
-        Self { function: None, same_code: Vec::new(), file: None, line: None, module, offset }
-    }
-
     /// The demangled name of the function, unless its binary is stripped. Where the compiler
     /// merged functions with the same code, it is the first of their names.
     pub fn function(&self) -> Option<&str> {

@@ -82,7 +82,8 @@ impl Task {
         let mut bytes = Vec::with_capacity(4096);
         // `take` also spares the calls that would ask for a size, which these files do not have.
         File::open(self.path(entry))?.take(64 << 20).read_to_end(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(String::from_utf8(bytes)
+            .unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()))
     }
 
     pub fn status(self) -> io::Result<Status> {
@@ -183,7 +184,8 @@ pub(super) fn is_gone(error: &io::Error) -> bool {
 
 fn parse_status(text: &str) -> Option<Status> {
     // The kernel escapes newlines in the name, so a name cannot pose as another field.
-    let field = |name: &str| text.split('\n').find_map(|line| line.strip_prefix(name));
+    let lines: Vec<_> = text.split('\n').collect();
+    let field = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
     let count = |name: &str| field(name).and_then(|value| value.parse().ok()).unwrap_or(0);
     Some(Status {
         name: field("Name:\t")?.to_owned(),

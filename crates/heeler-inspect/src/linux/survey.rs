@@ -62,8 +62,8 @@ pub(super) fn processes(
             Err(error) => errors.push(Error::Unreadable(pid, error)),
         }
     }
-    let mut left_out = tasks.drain(tasks.len().min(THREAD_LIMIT)..).len();
-    let mut findings = examine(modules, watch(&tasks, true), &attachable);
+    let (first, mut left_out) = read_all(&tasks);
+    let mut findings = examine(modules, watch(&first, &verdict::PAUSES), &attachable);
     // Between equals a later process wins, since a parent tends to be waiting for its child.
     let place: HashMap<u32, usize> = pids.iter().copied().zip(0..).collect();
     findings.sort_by_cached_key(|found| Reverse((found.suspicion(), place.get(&found.task.pid))));
@@ -92,8 +92,15 @@ pub(super) fn add_siblings(
 ) -> Diagnosis {
     let mut tasks = tasks_of(stuck.pid).unwrap_or_default();
     tasks.retain(|&task| task != stuck);
-    let mut left_out = tasks.drain(tasks.len().min(THREAD_LIMIT)..).len();
-    let mut findings = examine(modules, watch(&tasks, false), &[]);
+    let (first, mut left_out) = read_all(&tasks);
+
+    // The report is about another thread, and does not wait to count how often these ones wake.
+    let (awake, asleep): (Vec<_>, Vec<_>) =
+        first.into_iter().partition(|(_, it)| it.state == State::Runnable);
+    let mut judged = watch(&awake, if awake.is_empty() { &[] } else { &verdict::QUICK_PAUSES });
+    judged
+        .extend(asleep.into_iter().map(|(task, it)| (task, it.name, Verdict::new(it.state, None))));
+    let mut findings = examine(modules, judged, &[]);
     findings.retain(|found| !found.is_our_idle_helper());
     findings.sort_by_cached_key(|found| Reverse(found.suspicion()));
     diagnosis.threads = fold(findings, holder, &mut Descriptors::default(), &mut left_out);
@@ -121,17 +128,11 @@ fn tasks_of(pid: u32) -> io::Result<Vec<Task>> {
     Ok(tasks)
 }
 
-/// Judges all the threads over one window. Unless `even_if_asleep`, there is no window when none
-/// of them is runnable. Threads that end meanwhile are dropped.
-fn watch(tasks: &[Task], even_if_asleep: bool) -> Vec<(Task, String, Verdict)> {
-    let first: Vec<(Task, Reading)> =
-        tasks.iter().filter_map(|&task| Some((task, task.read().ok()?))).collect();
-    let mut judged: Vec<_> = first
-        .iter()
-        .map(|(task, it)| (*task, it.name.clone(), Verdict::new(it.state, None)))
-        .collect();
-    let needs_window = first.iter().any(|(_, it)| even_if_asleep || it.state == State::Runnable);
-    for pause in verdict::PAUSES.into_iter().filter(|_| needs_window) {
+/// Judges all the threads over one window, which grows by `pauses` until every verdict is clear.
+/// Threads that end meanwhile are dropped.
+fn watch(first: &[(Task, Reading)], pauses: &[Duration]) -> Vec<(Task, String, Verdict)> {
+    let mut judged = Vec::new();
+    for &pause in pauses {
         std::thread::sleep(pause);
         let rejudged = first.iter().filter_map(|(task, first)| {
             let Reading { name, state, sample } = task.read().ok()?;
@@ -143,6 +144,12 @@ fn watch(tasks: &[Task], even_if_asleep: bool) -> Vec<(Task, String, Verdict)> {
         }
     }
     judged
+}
+
+/// The first reading of each thread, and how many were left out as too many.
+fn read_all(tasks: &[Task]) -> (Vec<(Task, Reading)>, usize) {
+    let (within, beyond) = tasks.split_at(tasks.len().min(THREAD_LIMIT));
+    (within.iter().filter_map(|&task| Some((task, task.read().ok()?))).collect(), beyond.len())
 }
 
 fn examine(

@@ -9,6 +9,9 @@ use crate::{Cause, Sample};
 /// How long to watch before a verdict, and how much longer if that one is not clear.
 pub(super) const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(60)];
 
+/// The same for running threads of this process, whose exact CPU clocks soon show a spin.
+pub(super) const QUICK_PAUSES: [Duration; 3] = [Duration::from_millis(1), PAUSES[0], PAUSES[1]];
+
 /// A thread that gets less than this share of the CPU time that it asks for is starved.
 const STARVED_BELOW: f64 = 0.3;
 

@@ -255,6 +255,7 @@ fn copy_asleep(
         io::ErrorKind::PermissionDenied if task.is_own() => NoStack::NotDumpable,
         _ => error.into(),
     })?;
+    let position = position.filter(|position| !timer::is_handlers(task, position.call));
     *seen = position.map_or(before, |position| Seen::Asleep(position.call));
     let Some(position) = position else { return Ok(None) };
     let snapshot = Snapshot::copy(task, space, Registers::at(position));

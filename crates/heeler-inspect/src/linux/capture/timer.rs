@@ -13,7 +13,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, PoisonError};
 use std::{io, mem, ptr};
 
-use super::super::procfs::Status;
+use super::super::procfs::{Call, Status, Task};
 use super::super::system;
 use super::turn::{FREE, Turn};
 use super::{AtomicI32, NoStack, Registers, Snapshot};
@@ -111,6 +111,13 @@ impl Drop for Request {
         }
         self.slot.turn.withdraw();
     }
+}
+
+/// Whether `call` is the handler's, which sleeps while another thread changes the memory map.
+pub(super) fn is_handlers(task: Task, call: Option<Call>) -> bool {
+    call.is_some_and(|Call { number, arguments: [from, ..] }| {
+        number == libc::SYS_process_vm_readv && from == u64::from(task.tid)
+    })
 }
 
 /// A signal that leads to [`copy_own_stack`], taking one that the application has left alone if

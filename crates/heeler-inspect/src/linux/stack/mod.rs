@@ -7,6 +7,8 @@ mod symbols;
 mod trim;
 mod unwind;
 
+use gimli::X86_64;
+
 pub(super) use self::modules::{AddressSpace, Modules};
 pub(super) use self::trim::without_start_up;
 use super::capture::Snapshot;
@@ -15,18 +17,31 @@ use crate::frame::Stack;
 
 impl Modules {
     pub fn stack(&mut self, space: &mut AddressSpace, snapshot: &Snapshot) -> Stack {
+        let is_mapped = |space: &AddressSpace| {
+            snapshot.registers.get(X86_64::RA).is_some_and(|it| space.code_at(it).is_some())
+        };
+        // The map was read before the stack was, and a library may have come or gone.
+        if !is_mapped(space) {
+            match AddressSpace::read(space.task).ok().filter(is_mapped) {
+                Some(fresh) => *space = fresh,
+                None => return Stack::missing("the code that the thread was in has been unloaded"),
+            }
+        }
         let walk = unwind::walk(self, space, snapshot);
         let mut frames = Vec::new();
         for address in walk.addresses {
             let path = space.module_path(address);
-            let unnamed = |offset| Frame::unnamed(path, offset);
             match self.at(space, address) {
-                Some((module, offset)) => frames.extend(module.name(unnamed(offset))),
-                None => frames.push(unnamed(space.file_offset(address).unwrap_or(address))),
+                Some((module, offset)) => frames.extend(module.name(unnamed(path, offset))),
+                None => frames.push(unnamed(path, space.past_base(address).unwrap_or(address))),
             }
         }
         Stack { frames, partial_stack: !walk.complete, no_stack: None }
     }
+}
+
+fn unnamed(module: Option<String>, offset: u64) -> Frame {
+    Frame { function: None, same_code: Vec::new(), file: None, line: None, module, offset }
 }
 
 #[cfg(test)]
@@ -48,7 +63,7 @@ mod tests {
         let whole = Snapshot::of_caller(task, &space, 0).unwrap();
         // Without `rbp`, as for a sleeping thread, the walk reads code too.
         let mut registers = whole.registers;
-        registers.set(gimli::X86_64::RBP, None);
+        registers.set(X86_64::RBP, None);
         garbage::assert_survives(&whole.stack, 300, |stack| {
             let snapshot = Snapshot { registers, stack: stack.to_vec(), boundary: 0 };
             !without_start_up(modules.stack(&mut space, &snapshot)).partial_stack
@@ -79,7 +94,7 @@ mod tests {
                 image
                     .unwind_entry(middle)
                     .and_then(|entry| entry.row(&mut Default::default(), middle));
-                symbols.name(&Frame::unnamed(None, middle))[0].line.is_some()
+                symbols.name(&unnamed(None, middle))[0].line.is_some()
             })
         });
     }

@@ -38,6 +38,8 @@ pub(in super::super) struct AddressSpace {
 
 impl AddressSpace {
     pub fn read(task: Task) -> io::Result<Self> {
+        // Any thread of a process will do, and the calling one cannot end meanwhile.
+        let task = if task.is_own() { Task::own(system::current_thread()) } else { task };
         let mappings = task.text("maps")?.lines().filter_map(Mapping::parse).collect();
         Ok(Self { task, mappings, identified: HashMap::new() })
     }
@@ -67,14 +69,19 @@ impl AddressSpace {
         self.image_at(address).map(|mapping| mapping.path.clone())
     }
 
-    pub(super) fn file_offset(&self, address: u64) -> Option<u64> {
+    fn file_offset(&self, address: u64) -> Option<u64> {
         self.image_at(address).map(|it| it.file_offset.wrapping_add(address - it.addresses.start))
     }
 
-    /// The mappings of the same file as `code`, up to and including it, nearest first.
-    fn parts_up_to<'a>(&'a self, code: &'a Mapping) -> impl Iterator<Item = &'a Mapping> {
+    /// How far `address` is from the start of its module, for one that cannot be read.
+    pub(super) fn past_base(&self, address: u64) -> Option<u64> {
+        address.checked_sub(self.first_part(self.image_at(address)?)?.addresses.start)
+    }
+
+    /// The mapping that holds the headers of the same module as `code`.
+    fn first_part(&self, code: &Mapping) -> Option<&Mapping> {
         let end = self.mappings.partition_point(|it| it.addresses.start <= code.addresses.start);
-        self.mappings[..end].iter().rev().filter(|part| part.is_same_file(code))
+        self.mappings[..end].iter().rfind(|part| part.is_same_file(code) && part.file_offset == 0)
     }
 
     /// `path` as the process sees it, which differs in another mount namespace.
@@ -211,7 +218,7 @@ impl Modules {
     }
 
     fn load(&mut self, space: &AddressSpace, code: &Mapping) -> Option<Identity> {
-        let first = space.parts_up_to(code).find(|part| part.file_offset == 0)?;
+        let first = space.first_part(code)?;
         // Device and inode numbers in the map differ from those of `stat` on overlay and Btrfs
         // file systems, so a file is recognised by its contents.
         let header: [u8; HEADER_LENGTH] = space.task.memory(first.addresses.start)?;
