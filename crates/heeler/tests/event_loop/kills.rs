@@ -1,9 +1,9 @@
 use std::thread;
 
-use heeler::{Action, Config, EventKind};
+use heeler::{Action, Config, Event, EventKind};
 use rustix::process::Signal;
-use testkit::PATIENCE;
 use testkit::child::in_child;
+use testkit::{PATIENCE, wait_until};
 use tokio::runtime::Builder;
 use tokio::task::block_in_place;
 
@@ -82,13 +82,16 @@ fn assert_saturation_is_safe(form: Form, builder: fn() -> Builder) {
     assert_survives(in_child(|| {
         let kennel = Kennel::deadly();
         let (runtime, _watch) = kennel.runtime(form, builder());
-        for work in [spin, thread::sleep] {
-            runtime.block_on(saturate(runtime.handle(), MISS * 4, work));
-        }
-        match form {
-            Form::Built => kennel.assert_quiet(),
-            // The silence did pass the limit, so it was the veto that saved it.
-            Form::Handle => drop(kennel.wait_for(EventKind::Stall, "worker_0")),
+        // On a handle the silence must pass the limit, so that it is the veto that saves it.
+        wait_until("a stall", || {
+            for work in [spin, thread::sleep] {
+                runtime.block_on(saturate(runtime.handle(), MISS * 4, work));
+            }
+            let is_stall = |event: &Event| event.kind() == EventKind::Stall;
+            form == Form::Built || kennel.events().iter().any(is_stall)
+        });
+        if form == Form::Built {
+            kennel.assert_quiet();
         }
     }));
 }

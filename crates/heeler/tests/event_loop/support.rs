@@ -1,6 +1,8 @@
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use heeler::event_loop::TokioWatch;
@@ -128,22 +130,30 @@ pub fn current_thread() -> Builder {
 }
 
 /// A place where one thread gets stuck until the test lets it go.
-#[derive(Clone, Default)]
+///
+/// It is a read, because the report of a wait on a lock takes the stack of every other thread too.
+#[derive(Clone)]
 pub struct Trap(Arc<TrapState>);
 
-#[derive(Default)]
 struct TrapState {
-    caught: Mutex<Option<(ThreadId, Option<usize>)>>,
-    is_open: AtomicBool,
-    opened: Condvar,
+    caught: OnceLock<(ThreadId, Option<usize>)>,
+    inside: UnixStream,
+    outside: UnixStream,
+}
+
+impl Default for Trap {
+    fn default() -> Self {
+        let (inside, outside) = UnixStream::pair().unwrap();
+        inside.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self(Arc::new(TrapState { caught: OnceLock::new(), inside, outside }))
+    }
 }
 
 impl Trap {
     #[inline(never)]
     pub fn block_in_trap(&self) {
-        let mut caught = self.0.caught.lock().unwrap();
-        *caught = Some((ThreadId::current(), tokio::runtime::worker_index()));
-        drop(self.0.opened.wait_timeout_while(caught, PATIENCE, |_| !self.0.is_open.load(SeqCst)));
+        self.0.caught.set((ThreadId::current(), tokio::runtime::worker_index())).unwrap();
+        let _ = (&self.0.inside).read(&mut [0]);
     }
 
     /// A task that blocks in the trap at its first poll.
@@ -153,7 +163,7 @@ impl Trap {
     }
 
     fn caught(&self) -> (ThreadId, Option<usize>) {
-        wait_for("a thread in the trap", || *self.0.caught.lock().unwrap())
+        wait_for("a thread in the trap", || self.0.caught.get().copied())
     }
 
     pub fn thread(&self) -> ThreadId {
@@ -166,9 +176,7 @@ impl Trap {
     }
 
     pub fn open(&self) {
-        let _caught = self.0.caught.lock().unwrap();
-        self.0.is_open.store(true, SeqCst);
-        self.0.opened.notify_all();
+        (&self.0.outside).write_all(&[0]).unwrap();
     }
 
     #[track_caller]

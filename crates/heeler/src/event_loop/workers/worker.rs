@@ -48,6 +48,14 @@ impl Survey {
     }
 }
 
+/// What was known of a silence before its diagnosis.
+struct Belief {
+    /// The thread that the scanner has been timing.
+    thread: Option<ThreadId>,
+    /// Its CPU time at the last survey, if there has been one.
+    cpu: Option<Duration>,
+}
+
 pub(super) struct Worker {
     crew: Arc<Crew>,
     pub index: usize,
@@ -137,27 +145,29 @@ impl Worker {
         turns.is_driven.unwrap_or(turns.silent() < crew.first_limit * 4 / 5)
     }
 
-    /// Whether the thread has slept for long enough that one wait explains the silence.
-    fn is_in_one_wait(&self, thread: ThreadId, was_expected: bool) -> bool {
+    /// Whether the suspect has slept for long enough that one wait explains the silence.
+    fn is_in_one_wait(&self, suspect: Suspect, before: &Belief) -> bool {
         let enough = self.crew.first_limit / 2;
-        if was_expected {
-            return Duration::from_micros(self.still.load(Relaxed)) >= enough;
+        if before.thread == Some(suspect.thread) {
+            let is_still = Duration::from_micros(self.still.load(Relaxed)) >= enough;
+            if is_still || before.cpu != suspect.cpu {
+                return is_still;
+            }
         }
-        // The scanner has been timing another thread.
-        let before = thread_cpu_time(thread);
+        // The scanner has been timing another thread, or has only just learnt of this one.
         std::thread::sleep(enough.min(LONGEST_SECOND_LOOK));
-        before.is_some() && before == thread_cpu_time(thread)
+        suspect.cpu.is_some() && suspect.cpu == thread_cpu_time(suspect.thread)
     }
 
     /// Words a diagnosis so that it holds for a backlog of short polls as well as for a long one.
-    fn hedge(&self, diagnosis: Diagnosis, thread: ThreadId, was_expected: bool) -> Diagnosis {
+    fn hedge(&self, diagnosis: Diagnosis, suspect: Suspect, before: &Belief) -> Diagnosis {
         const EITHER: &str = "it has not returned to its event loop: one long poll, or many short";
         match diagnosis.cause() {
             Cause::Busy | Cause::Starved => {
                 let summary = format!("{}; {EITHER}", diagnosis.summary());
                 diagnosis.with_summary(summary)
             }
-            Cause::Blocked if !self.is_in_one_wait(thread, was_expected) => diagnosis
+            Cause::Blocked if !self.is_in_one_wait(suspect, before) => diagnosis
                 .with_cause(Cause::Unknown)
                 .with_summary(format!("running between waits; {EITHER}")),
             _ => diagnosis,
@@ -175,7 +185,9 @@ impl Worker {
                 true => format!("candidate thread {thread}, last seen as this worker"),
                 false => format!("candidate thread {thread}"),
             };
-            diagnosis = diagnosis.with_note(title, exam.thread(thread).details().to_string());
+            let mut candidate = exam.thread(thread);
+            candidate.retain_threads(|_| false);
+            diagnosis = diagnosis.with_note(title, candidate.details().to_string());
         }
         diagnosis
     }
@@ -237,13 +249,12 @@ impl Subject for Worker {
     }
 
     fn diagnose(&self, exam: &mut Exam<'_>) -> Option<Diagnosis> {
-        let expected = self.thread();
+        let before =
+            Belief { thread: self.thread(), cpu: self.surveyed(Survey::cpu_then).flatten() };
         let suspects = self.take_survey(exam.inspector());
         Some(match suspects[..] {
             [Suspect { thread, .. }] if self.crew.is_exact() => exam.thread(thread),
-            [Suspect { thread, .. }] => {
-                self.hedge(exam.thread(thread), thread, expected == Some(thread))
-            }
+            [suspect] => self.hedge(exam.thread(suspect.thread), suspect, &before),
             _ if !exam.is_still_silent() => {
                 Diagnosis::new(Cause::Unknown, "unknown: it resumed before its thread was found")
             }
