@@ -39,7 +39,7 @@ pub fn guard() -> anyhow::Result<ExitCode> {
     let alarm = Alarm::new().context("cannot create a timer")?;
 
     let Some((Order::Start(terms), files)) = protocol::receive(stdin()) else {
-        bail!("only `heeler run` can start a guard");
+        bail!("the job was not started, because its supervisor is gone");
     };
     let stdio = files.try_into().ok().context("the job's standard files did not arrive")?;
     if terms.deadline.is_some_and(|deadline| deadline.term_at <= uptime()) {
