@@ -1,5 +1,8 @@
 //! The Rust clients, each in a process of its own.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use heeler::lock::Locks;
@@ -13,6 +16,8 @@ const LEASE: Duration = Duration::from_secs(30);
 enum Client {
     Heeler(Locks),
     Rslock(LockManager),
+    /// The least that any lock costs a lone caller: two round trips, with no runtime.
+    Bare(Arc<TcpStream>),
 }
 
 /// One caller's part in a round.
@@ -68,6 +73,10 @@ pub fn serve(client: &str, url: &str) {
 async fn connect(client: &str, url: &str) -> Client {
     match (client, url.strip_prefix("redis+cluster://")) {
         ("heeler", _) => Client::Heeler(Locks::connect(url).await.unwrap()),
+        ("bare", _) => {
+            let socket = TcpStream::connect(url.trim_start_matches("redis://")).unwrap();
+            Client::Bare(Arc::new(socket))
+        }
         (_, None) => Client::Rslock(LockManager::new(vec![url])),
         (_, Some(hosts)) => {
             let urls = hosts.split(',').map(|host| format!("redis://{host}")).collect();
@@ -105,9 +114,16 @@ impl Caller {
                     waits.push(began.elapsed());
                     manager.unlock(&lock).await;
                 }
+                Client::Bare(socket) => {
+                    for _ in 0..2 {
+                        (&**socket).write_all(b"PING\r\n").unwrap();
+                        (&**socket).read_exact(&mut [0; b"+PONG\r\n".len()]).unwrap();
+                    }
+                    waits.push(began.elapsed());
+                }
             }
         }
-        if let Client::Heeler(locks) = client.clone()
+        if let Client::Heeler(locks) = &client
             && self.drops_guards
         {
             // Waits for the last release, which would otherwise fall in another's round.

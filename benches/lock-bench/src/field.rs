@@ -12,10 +12,12 @@ use common::cpu_time;
 use testkit::ms;
 use testkit::redis::{Peer, Server};
 
-const ROUNDS: usize = 5;
 const WARM_UP: Duration = ms(100);
 /// Time for the JVM's compilers, shared among Redisson's entrants.
 const JAVA_WARM_UP: Duration = ms(16_000);
+
+/// How many rounds each entrant runs, and how long each is.
+pub type Pace = (usize, Duration);
 
 pub struct Field {
     labels: Vec<&'static str>,
@@ -80,10 +82,10 @@ impl Field {
         &mut self,
         names: &str,
         callers: usize,
-        time: Duration,
+        (rounds, time): Pace,
     ) -> Vec<(&'static str, Vec<Round>)> {
         let mut results: Vec<_> = self.labels.iter().map(|label| (*label, Vec::new())).collect();
-        for _ in 0..ROUNDS {
+        for _ in 0..rounds {
             for (label, rounds) in &mut results {
                 rounds.push(self.run(label, names, callers, time));
             }

@@ -7,20 +7,19 @@ mod contender;
 mod field;
 mod holding;
 
-use std::time::Duration;
-
 use common::{median, quantile, spread};
 use testkit::ms;
 use testkit::proxy::Proxy;
 use testkit::redis::{Cluster, Sentinels, Server, Setup};
 
-use field::{Field, Round};
+use field::{Field, Pace, Round};
 
 const RUST: [&str; 4] =
     ["heeler one-thread", "heeler workers", "rslock one-thread", "rslock workers"];
 const OTHERS: [&str; 4] = ["Redisson async", "Redisson blocking", "redsync", "rueidislock"];
 /// Sizes that nothing was tuned for.
 const SMALL_AND_LARGE: [usize; 2] = [5, 600];
+const BRISK: Pace = (5, ms(200));
 
 fn main() {
     let rows: [(&str, fn()); 9] = [
@@ -54,13 +53,19 @@ fn main() {
 
 fn many() {
     let server = Server::start();
-    distinct_names(&[RUST, OTHERS].concat(), &server.url(), &[&server], &[64, 256, 1024], ms(400));
+    distinct_names(
+        &[RUST, OTHERS].concat(),
+        &server.url(),
+        &[&server],
+        &[64, 256, 1024],
+        (5, ms(400)),
+    );
 }
 
 fn lone() {
     let server = Server::start();
-    let labels = [&["heeler blocking"], &RUST[..], &OTHERS].concat();
-    distinct_names(&labels, &server.url(), &[&server], &[1], ms(300));
+    let labels = [&["bare PINGs", "heeler blocking"], &RUST[..], &OTHERS].concat();
+    distinct_names(&labels, &server.url(), &[&server], &[1], (15, ms(100)));
 }
 
 fn interfaces() {
@@ -77,27 +82,27 @@ fn interfaces() {
         "Redisson async fenced",
         "Redisson blocking",
     ];
-    distinct_names(&labels, &server.url(), &[&server], &SMALL_AND_LARGE, ms(300));
+    distinct_names(&labels, &server.url(), &[&server], &SMALL_AND_LARGE, BRISK);
 }
 
 fn cluster() {
     let cluster = Cluster::start_with(&Setup::redis(), 3);
     let labels = [&RUST[..], &OTHERS[..2]].concat();
     let masters: Vec<_> = cluster.masters.iter().collect();
-    distinct_names(&labels, &cluster.url(), &masters, &SMALL_AND_LARGE, ms(300));
+    distinct_names(&labels, &cluster.url(), &masters, &SMALL_AND_LARGE, BRISK);
 }
 
 /// Of the peers, only Redisson waits for replicas.
 fn replica() {
     let group = Sentinels::start();
     let labels = [&RUST[..2], &OTHERS[..2]].concat();
-    distinct_names(&labels, &group.url(), &[&group.master], &SMALL_AND_LARGE, ms(300));
+    distinct_names(&labels, &group.url(), &[&group.master], &SMALL_AND_LARGE, BRISK);
 }
 
 fn delay() {
     let server = Server::start();
     let link = Proxy::with_delay(server.port(), ms(1));
-    distinct_names(&[RUST, OTHERS].concat(), &link.url(), &[&server], &SMALL_AND_LARGE, ms(300));
+    distinct_names(&[RUST, OTHERS].concat(), &link.url(), &[&server], &SMALL_AND_LARGE, BRISK);
 }
 
 fn distinct_names(
@@ -105,7 +110,7 @@ fn distinct_names(
     url: &str,
     masters: &[&Server],
     sizes: &[usize],
-    time: Duration,
+    pace: Pace,
 ) {
     let mut field = Field::start(labels, url, masters, 1);
     for &callers in sizes {
@@ -113,8 +118,10 @@ fn distinct_names(
             "{callers} callers: thousands of turns a second; times the best peer in the same round; \
              the masters' µs a turn and % of a core"
         );
-        let results = field.race("distinct", callers, time);
-        let peers = results.iter().filter(|(label, _)| !label.starts_with("heeler"));
+        let results = field.race("distinct", callers, pace);
+        let peers = results
+            .iter()
+            .filter(|(label, _)| !label.starts_with("heeler") && !label.contains("bare"));
         let best = peers.map(|(_, rounds)| each(rounds, Round::rate));
         let best = best.max_by(|a, b| median(a).total_cmp(&median(b))).unwrap_or_default();
         for (label, rounds) in &results {
@@ -135,7 +142,7 @@ fn shared() {
     println!(
         "4 processes of 16 callers: thousands of turns a second; p99 wait in ms; least % of turns"
     );
-    for (label, rounds) in field.race("shared", 16, ms(1000)) {
+    for (label, rounds) in field.race("shared", 16, (5, ms(1000))) {
         let p99 = |round: &Round| quantile(&round.waits.concat(), 0.99) / 1e3;
         let least_share = |round: &Round| {
             100.0 * round.waits.iter().map(Vec::len).min().unwrap() as f64 / round.turns()
