@@ -117,7 +117,14 @@ fn start(client: &str, url: &str) -> Peer {
             let program = this_program.with_file_name("lock-bench-go");
             let mut build = Command::new("go");
             build.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/go"));
-            assert!(build.args(["build", "-o"]).arg(&program).status().unwrap().success());
+            assert!(
+                build
+                    .args(["build", "-o"])
+                    .arg(&program)
+                    .status()
+                    .expect("Go is missing")
+                    .success()
+            );
             Peer::start(Command::new(program).args([client, url]))
         }
         _ => Peer::start(Command::new(this_program).args(["contender", client, url])),

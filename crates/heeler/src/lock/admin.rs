@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::store::{Key, Owner, Stored};
+use super::store::{Holder, Key, Stored};
 use super::{Error, ErrorKind, Lock, Locks, Result};
 
 /// A held lock as the store has it.
@@ -83,7 +83,7 @@ impl Lock {
         let Some(status) = self.status().await? else { return Ok(false) };
         let client = &self.locks.0;
         // Naming the holder keeps a request that is sent twice from hitting its successor.
-        client.store.release(&self.key, Owner::Other(status.owner.into()), true).await?;
+        client.store.release(&self.key, Holder::Other(status.owner.into()), true).await?;
         client.keeper.doubt(|hold| hold.0.key == self.key);
         Ok(true)
     }

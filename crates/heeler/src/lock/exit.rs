@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::clock::Moment;
 use super::departures::Departure;
 use super::rooms::Handover;
-use super::store::{Claim, Key, Owner};
+use super::store::{Claim, Holder, Key};
 use super::{Hold, Locks, Loss, Result};
 
 /// A release that the store is owed. Dropping it hands it to the client's own thread.
@@ -112,7 +112,7 @@ impl Errand {
         let may_keep = held_since.filter(|_| self.head_start.is_zero());
         let handover = client.rooms.plan_handover(&self.key, may_keep);
         let announces = handover != Handover::Local;
-        let owner = Owner::Own(self.claim);
+        let owner = Holder::Own(self.claim);
         let outcome = client.store.release(&self.key, owner, announces).await;
 
         let release = outcome.as_ref().ok();

@@ -14,7 +14,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::clock::Moment;
-use super::store::{Bell, Key, Listener, Owner, Store};
+use super::store::{Bell, Holder, Key, Listener, Store};
 use crate::watch::lock as locked;
 
 const STREAK_TURNS: u32 = 16;
@@ -180,7 +180,7 @@ impl Rooms {
     fn settle_debt(&self, room: &mut Room) {
         if room.waiters == 0 && std::mem::take(&mut room.owes_announcement) {
             let (store, key) = (Arc::clone(&self.store), room.bell.key().clone());
-            self.background.spawn(async move { store.release(&key, Owner::Nobody, true).await });
+            self.background.spawn(async move { store.release(&key, Holder::Nobody, true).await });
         }
     }
 }

@@ -90,6 +90,16 @@ fn a_frozen_replica_fails_new_locks_and_not_old_ones() {
 }
 
 #[test]
+fn a_master_that_insists_on_replicas_and_has_none_ends_its_holds() {
+    let server = Server::start();
+    let locks = client(&server.url());
+    let guard = locks.lock("old").acquire().unwrap();
+    server.query::<()>(&["CONFIG", "SET", "min-replicas-to-write", "1"]);
+    assert_eq!(kind_of(locks.lock("new").acquire()), ErrorKind::NotReplicated);
+    assert_eq!(guard.wait_for_loss(PATIENCE), Some(Loss::Unreachable));
+}
+
+#[test]
 fn a_restart_ends_the_hold_but_not_the_client_or_the_rise_of_tokens() {
     let mut server = Server::start();
     let locks = client(&server.url());

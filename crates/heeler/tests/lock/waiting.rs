@@ -24,7 +24,7 @@ async fn waiting_on_ten_thousand_names_takes_few_connections() {
     let guards = take_all(&ours).await;
     let waiters = take_all(&theirs);
     wait_until("every name to be subscribed", || info(&server, "pubsub_channels:") == 10_000);
-    assert!(info(&server, "connected_clients:") <= 6);
+    assert!(info(&server, "connected_clients:") <= 10);
 
     drop(guards);
     assert!(waiters.await.iter().all(Result::is_ok));
@@ -125,6 +125,22 @@ async fn busy_clients_exclude_each_other_and_all_get_turns() {
     for tasks in join_all(clients).await {
         assert!(tasks.into_iter().map(Result::unwrap).sum::<u32>() > 20);
     }
+}
+
+#[test]
+fn forty_clients_each_get_one_turn_alone() {
+    let (server, is_inside) = (Server::start(), AtomicBool::new(false));
+    thread::scope(|scope| {
+        for _ in 0..40 {
+            scope.spawn(|| {
+                let guard = client(&server.url()).lock("job").lease(HOUR).acquire().unwrap();
+                assert!(!is_inside.swap(true, SeqCst));
+                thread::sleep(ms(5));
+                is_inside.store(false, SeqCst);
+                guard.release().unwrap();
+            });
+        }
+    });
 }
 
 #[test]

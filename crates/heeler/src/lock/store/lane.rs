@@ -2,7 +2,7 @@
 //!
 //! The tasks run on the caller's own runtime, so a lone request crosses no thread, and a runtime
 //! that is stuck holds up only its own requests. Whatever arrives while a batch is out forms the
-//! next one. A second task, with its own connection, lets client and server work at once.
+//! next one. Further tasks, each with its own connection, let client and server work at once.
 
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
@@ -10,19 +10,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use redis::Value;
-use tokio::runtime;
+use tokio::runtime::{self, Handle, RuntimeFlavor};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, Sleep};
 
 use super::address::Node;
 use super::connection::{Dialer, ServerId, silence, unreachable};
-use super::request::{Action, Owner, Request};
+use super::request::{Action, Holder, Request};
 use super::session::{REPLICA_WAIT, Session};
 use crate::lock::clock::Moment;
 use crate::lock::{Error, ErrorKind, Result};
 use crate::watch::lock as locked;
 
-const MAX_WORKERS: usize = 2;
 /// Keeps a script to about a millisecond of the server's time at most.
 const MAX_BATCH: usize = 512;
 /// Fewer requests than this are not worth a round trip of their own.
@@ -51,6 +50,7 @@ pub struct Lane {
     pub runtime: runtime::Id,
     pub node: Node,
     dialer: Arc<Dialer>,
+    max_workers: usize,
     queue: Mutex<Queue>,
     has_work: Notify,
 }
@@ -65,8 +65,18 @@ struct Queue {
 }
 
 impl Lane {
-    pub fn new(runtime: runtime::Id, node: Node, dialer: Arc<Dialer>) -> Self {
-        Self { runtime, node, dialer, queue: Mutex::default(), has_work: Notify::new() }
+    pub fn new(runtime: &Handle, node: Node, dialer: Arc<Dialer>) -> Self {
+        // Smaller batches cost the server more, but keep several threads from falling asleep.
+        let max_workers =
+            if runtime.runtime_flavor() == RuntimeFlavor::CurrentThread { 2 } else { 4 };
+        Self {
+            runtime: runtime.id(),
+            node,
+            dialer,
+            max_workers,
+            queue: Mutex::default(),
+            has_work: Notify::new(),
+        }
     }
 
     /// Sends `request` once. The lane must belong to the current runtime.
@@ -95,7 +105,7 @@ impl Lane {
             drop(queue);
             // The one that worked last, so that a lone caller keeps to one connection.
             self.has_work.notify_last();
-        } else if queue.workers < MAX_WORKERS {
+        } else if queue.workers < self.max_workers {
             queue.workers += 1;
             drop(queue);
             let lane = Arc::clone(self);
@@ -179,10 +189,10 @@ impl Worker {
         }
     }
 
-    /// Takes at most half of all the work, which leaves the other half to the other worker.
+    /// Takes at most an even share of all the work, which leaves some for the other workers.
     fn take_batch(&mut self, queue: &mut Queue) {
-        let half = (queue.jobs.len() + queue.jobs_in_flight).div_ceil(MAX_WORKERS);
-        let size = queue.jobs.len().min(half.clamp(MIN_SPLIT, MAX_BATCH));
+        let share = (queue.jobs.len() + queue.jobs_in_flight).div_ceil(self.lane.max_workers);
+        let size = queue.jobs.len().min(share.clamp(MIN_SPLIT, MAX_BATCH));
         let is_abandoned = |job: &Job| {
             let is_unwanted = job.caller.as_ref().is_some_and(oneshot::Sender::is_closed);
             is_unwanted && job.request.action.new_claim().is_some()
@@ -271,7 +281,7 @@ fn answer(lane: &Arc<Lane>, mut job: Job, sent: Moment, server: ServerId) {
     let caller = job.caller.take();
     let is_heard = caller.is_some_and(|it| it.send(Ok(Answer { outcome, sent, server })).is_ok());
     if let Some(claim) = job.request.action.new_claim().filter(|_| is_granted && !is_heard) {
-        job.request.action = Action::Release { owner: Owner::Own(claim), announces: true };
+        job.request.action = Action::Release { owner: Holder::Own(claim), announces: true };
         lane.push(job);
     }
 }

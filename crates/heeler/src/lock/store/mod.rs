@@ -25,7 +25,7 @@ pub(super) use connection::ServerId;
 pub(super) use key::Key;
 pub(super) use listener::{Bell, Listener};
 pub(super) use operations::{Acquisition, Grant, Stored};
-pub(super) use request::Owner;
+pub(super) use request::Holder;
 
 use self::address::{Layout, Node};
 use self::claim::Claims;
@@ -40,7 +40,7 @@ use crate::watch::lock as locked;
 
 const MAX_KEY_BYTES: usize = 4096;
 /// Tries without a pause: enough to get past a lane's stale connections, or a slot on the move.
-const PROMPT_TRIES: u32 = 4;
+const PROMPT_TRIES: u32 = 6;
 /// The pause between later tries, while Sentinel or the cluster finds a new master.
 const FAILOVER_PAUSE: Duration = Duration::from_millis(50);
 
@@ -160,13 +160,13 @@ impl Store {
     }
 
     fn lane(&self, node: &Node) -> Result<Arc<Lane>> {
-        let runtime = runtime()?.id();
+        let runtime = runtime()?;
         let mut lanes = locked(&self.lanes);
-        if let Some(lane) = lanes.iter().find(|it| it.runtime == runtime && it.node == *node) {
+        if let Some(lane) = lanes.iter().find(|it| it.runtime == runtime.id() && it.node == *node) {
             return Ok(Arc::clone(lane));
         }
         lanes.retain(|lane| Arc::strong_count(lane) > 1);
-        let lane = Arc::new(Lane::new(runtime, node.clone(), Arc::clone(&self.dialer)));
+        let lane = Arc::new(Lane::new(&runtime, node.clone(), Arc::clone(&self.dialer)));
         lanes.push(Arc::clone(&lane));
         Ok(lane)
     }

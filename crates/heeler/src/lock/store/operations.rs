@@ -10,7 +10,7 @@ use super::claim::Claim;
 use super::connection::{ServerId, decode};
 use super::key::Key;
 use super::lane::Answer;
-use super::request::{Action, Owner};
+use super::request::{Action, Holder};
 use crate::lock::clock::Moment;
 use crate::lock::report::Shortcoming;
 use crate::lock::{ErrorKind, Mark, Result, Status};
@@ -127,7 +127,7 @@ impl Store {
         )
     }
 
-    pub async fn release(&self, key: &Key, owner: Owner, announces: bool) -> Result<Release> {
+    pub async fn release(&self, key: &Key, owner: Holder, announces: bool) -> Result<Release> {
         let (Answer { outcome, sent, server }, was_resent) =
             self.ask(key, Action::Release { owner, announces }).await?;
         let code: Option<i64> = decode(outcome)?;

@@ -11,7 +11,7 @@ use super::key::Key;
 
 /// Whose hold a release removes.
 #[derive(Clone, PartialEq)]
-pub enum Owner {
+pub enum Holder {
     Own(Claim),
     Other(Arc<str>),
     Nobody,
@@ -26,7 +26,7 @@ pub struct Request {
 /// Each is safe to send twice. The scripts describe the outcomes.
 #[derive(Clone, PartialEq)]
 pub enum Action {
-    Release { owner: Owner, announces: bool },
+    Release { owner: Holder, announces: bool },
     Renew { claim: Claim, millis: u64 },
     Recount { claim: Claim, millis: u64, count: usize },
     Acquire { claim: Claim, millis: u64 },
@@ -135,9 +135,9 @@ impl Encoder {
         match &request.action {
             Action::Release { owner, announces } => {
                 match owner {
-                    Owner::Own(claim) => self.owner(client_id, *claim),
-                    Owner::Other(text) => self.command.arg(&**text),
-                    Owner::Nobody => self.command.arg(""),
+                    Holder::Own(claim) => self.owner(client_id, *claim),
+                    Holder::Other(text) => self.command.arg(&**text),
+                    Holder::Nobody => self.command.arg(""),
                 };
                 self.command.arg(match dialer.address.layout {
                     _ if !announces => "none",
