@@ -63,6 +63,11 @@ impl Stage {
             Layout::Cluster => {
                 let cluster = Cluster::start();
                 assert_eq!(cluster.owner_of(LOCK), 0);
+                for node in cluster.masters.iter().chain(&cluster.replica) {
+                    // An election that follows another too closely is put off for four times this.
+                    node.query::<()>(&["CONFIG", "SET", "cluster-node-timeout", "2500"]);
+                    node.query::<()>(&["CONFIG", "REWRITE"]);
+                }
                 Servers::Cluster(cluster)
             }
         };
@@ -157,6 +162,8 @@ impl Stage {
                 group.recover();
             }
             (_, Servers::Cluster(cluster)) => {
+                // A frozen master may have been replaced unasked.
+                cluster.recover();
                 if fault == Fault::KillMaster {
                     cluster.fail_over()
                 } else {

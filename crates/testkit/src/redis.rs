@@ -165,19 +165,24 @@ impl Server {
     pub fn start_replica(&self) -> Self {
         let replica = self.setup.clone().line(format!("replicaof 127.0.0.1 {}", self.port()));
         let replica = replica.start();
-        self.wait_for_replica();
+        wait_until("the replica to acknowledge", || self.has_replica());
         replica
     }
 
-    fn wait_for_replica(&self) {
-        let mut connection = self.connection();
-        wait_until("the replica to acknowledge", || {
-            let mut probe = redis::pipe();
-            probe.cmd("EVAL").arg("redis.call('publish', 'probe', '') return 0").arg(0).ignore();
-            let (acknowledged,): (u32,) =
-                probe.cmd("WAIT").arg(1).arg(50).query(&mut connection).unwrap();
-            acknowledged > 0 && self.query::<String>(&["INFO", "replication"]).contains("online")
-        });
+    /// Whether a replica acknowledges a write.
+    fn has_replica(&self) -> bool {
+        let mut probe = redis::pipe();
+        probe.cmd("EVAL").arg("redis.call('publish', 'probe', '') return 0").arg(0).ignore();
+        let acknowledged = probe.cmd("WAIT").arg(1).arg(50).query(&mut self.connection());
+        matches!(acknowledged, Ok((1_u32..,))) && self.replication_says("online")
+    }
+
+    fn is_master(&self) -> bool {
+        self.replication_says("role:master")
+    }
+
+    fn replication_says(&self, text: &str) -> bool {
+        self.try_query::<String>(&["INFO", "replication"]).is_ok_and(|info| info.contains(text))
     }
 
     /// The port for clients: the TLS one, if there is one.

@@ -64,9 +64,16 @@ impl Cluster {
         if !replica.is_running() {
             replica.restart();
         }
-        self.masters[0].wait_for_replica();
+        let master = &mut self.masters[0];
+        wait_until("the replica to acknowledge", || {
+            // Of two masters with one epoch, the old one may prevail.
+            if replica.is_master() && !master.is_master() {
+                std::mem::swap(master, replica);
+            }
+            master.has_replica()
+        });
         wait_until_serving(replica);
-        let role = format!("slave {}", node_id(&self.masters[0]));
+        let role = format!("slave {}", node_id(master));
         wait_until("every master to know the replica", || {
             let mut views = self.masters.iter().map(|it| it.query::<String>(&["CLUSTER", "NODES"]));
             views.all(|view| view.contains(&role))
@@ -107,7 +114,7 @@ impl Cluster {
         wait_until("the replica to be promoted", || {
             let _ = replica.try_query::<()>(&["CLUSTER", "FAILOVER", manner]);
             std::thread::sleep(ms(200));
-            replica.query::<String>(&["INFO", "replication"]).contains("role:master")
+            replica.is_master()
         });
         std::mem::swap(&mut self.masters[0], replica);
     }
