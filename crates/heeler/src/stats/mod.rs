@@ -151,7 +151,7 @@ pub enum LoopMeasure {
     /// them to the last. That is short of the whole turn by up to two intervals between scans.
     LongTurn,
     /// For each half second in which a Tokio worker ran: the time that its thread spent runnable
-    /// without a core, divided by its context switches. Linux only.
+    /// without a core, divided by its context switches. Only on Linux on x86-64.
     RunQueueWait,
 }
 

@@ -1,9 +1,10 @@
+use std::sync::{Arc, Barrier};
 use std::thread;
 
-use heeler::{Cause, Config, Event, EventKind};
+use heeler::{Cause, Config, EventKind};
 use testkit::child::in_child;
-use testkit::{ms, wait_for, wait_until};
-use tokio::runtime::{Builder, Handle};
+use testkit::{ms, wait_until};
+use tokio::runtime::{Builder, Handle, worker_index};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
@@ -139,25 +140,27 @@ fn a_worker_that_was_blocked_before_it_was_watched_is_found() {
 #[test]
 fn workers_that_have_swapped_threads_keep_their_own_stacks() {
     // Statistics would refresh the sightings.
-    let kennel = Kennel::with(Config::default().workers(policy().miss(ms(100))));
+    let (kennel, trap) = (Kennel::with(Config::default().workers(policy())), Trap::default());
     let mut builder = multi_thread(2);
-    builder.thread_keep_alive(ms(50));
+    builder.thread_keep_alive(ms(300));
     let (runtime, _watch) = kennel.runtime(Form::Handle, builder);
-    for _ in 0..10 {
-        for _ in 0..7 {
-            let hand_over = async { block_in_place(|| thread::sleep(ms(2))) };
-            runtime.block_on(runtime.spawn(hand_over)).unwrap();
-        }
-        thread::sleep(ms(100));
-        let (trap, known) = (Trap::default(), kennel.events().len());
-        runtime.spawn(trap.task());
-        let is_new_miss = |event: &Event| {
-            (event.kind(), event.watch()) == (EventKind::Miss, trap.worker().as_str())
-        };
-        let miss = wait_for("a miss", || kennel.events().into_iter().skip(known).find(is_new_miss));
-        trap.open();
-        trap.assert_is_in(&miss);
+    // Each takes the thread that the last one left, and the third thread then ends.
+    for mover in [0, 1, 0] {
+        let both = Arc::new(Barrier::new(2));
+        let tasks = [both.clone(), both].map(|both| {
+            runtime.spawn(async move {
+                both.wait();
+                if worker_index() == Some(mover) {
+                    block_in_place(|| thread::sleep(ms(30)));
+                }
+            })
+        });
+        tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
+        thread::sleep(ms(30));
     }
+    runtime.spawn(trap.task());
+    trap.assert_is_in(&kennel.wait_for(EventKind::Stall, &trap.worker()));
+    trap.open();
 }
 
 #[test]
