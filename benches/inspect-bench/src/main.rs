@@ -25,6 +25,7 @@ fn main() {
         ["hostile"] => hostile::run(100_000),
         ["hostile", captures] => hostile::run(captures.parse().expect("a number of captures")),
         ["time-stacks", way, idle] => time_stacks(way, idle.parse().unwrap()),
+        ["time-bare-reads"] => time_bare_reads(),
         ["stand-by", idle] => stand_by(idle.parse().unwrap()),
         ref wanted => {
             let rows: [(&str, fn()); 3] =
@@ -96,6 +97,22 @@ fn stack() {
         }
         println!("  {title:32} first {:24} later {}", spread(&first, 2), spread(&later, 2));
     }
+    assert!(this_program().arg("time-bare-reads").status().unwrap().success());
+}
+
+/// The least that the stacks of 1,000 sleeping threads can cost: the kernel's part of it.
+fn time_bare_reads() {
+    start_idle(1_000);
+    let read_all = || {
+        for task in std::fs::read_dir("/proc/self/task").unwrap() {
+            for entry in ["status", "syscall"] {
+                let path = task.as_ref().unwrap().path().join(entry);
+                black_box(std::fs::File::open(path).unwrap().read(&mut [0; 4096]).unwrap());
+            }
+        }
+    };
+    let times: Vec<_> = (0..7).map(|_| millis(read_all).0).collect();
+    println!("  only reading the state and place of 1,000 threads: {}", spread(&times, 2));
 }
 
 /// In a process of its own, so that the first diagnosis finds nothing loaded.
@@ -196,10 +213,10 @@ fn command() {
         };
         let pairs = (0..7).map(|_| (time(HEELER, "inspect"), time("eu-stack", "-p")));
         let (ours, theirs): (Vec<_>, Vec<_>) = pairs.unzip();
-        let ratios: Vec<_> = ours.iter().zip(&theirs).map(|(ours, theirs)| theirs / ours).collect();
-        let [ours, theirs, ratios] = [ours, theirs, ratios].map(|samples| spread(&samples, 1));
+        let ratios: Vec<_> = ours.iter().zip(&theirs).map(|(ours, theirs)| ours / theirs).collect();
+        let [ours, theirs, ratios] = [ours, theirs, ratios].map(|samples| spread(&samples, 2));
         println!(
-            "  {threads:5} threads: heeler {ours}, eu-stack {theirs}, eu-stack/heeler {ratios}"
+            "  {threads:5} threads: heeler {ours}, eu-stack {theirs}, heeler/eu-stack {ratios}"
         );
         target.wait().unwrap();
     }

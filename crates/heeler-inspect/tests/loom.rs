@@ -1,4 +1,4 @@
-//! Every interleaving of the handover between a requester and a signal handler.
+//! The interleavings of the handover between a requester and a signal handler.
 #![cfg(heeler_loom)]
 #![allow(unsafe_code)]
 
@@ -35,8 +35,11 @@ impl Slot {
 }
 
 #[test]
-fn loom_a_late_handler_never_spoils_the_next_request_nor_leaks_the_buffer() {
-    loom::model(|| {
+fn a_late_handler_never_spoils_the_next_request_nor_leaks_the_buffer() {
+    // Unbounded, it takes minutes. `LOOM_MAX_PREEMPTIONS` raises the bound.
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(3);
+    model.check(|| {
         let slot = Arc::new(Slot { turn: Turn(AtomicI32::new(FREE)), buffer: Cell::new(0) });
         let handlers = [7, 8].map(|tid| {
             let slot = Arc::clone(&slot);

@@ -91,22 +91,29 @@ impl Task {
     }
 
     pub fn read(self) -> io::Result<Reading> {
+        self.read_sampling(|_| true)
+    }
+
+    /// Reads the counters only in a state for which they are `wanted`.
+    pub fn read_sampling(self, wanted: fn(State) -> bool) -> io::Result<Reading> {
         let status = self.status()?;
         let state = status.state.ok_or(io::ErrorKind::NotFound)?;
-        let times = self.text("schedstat").ok().and_then(|text| parse_schedstat(&text));
-        let sample = times.map(|(cpu_time, run_queue_wait)| {
-            // `schedstat` lags a running thread by up to a tick, and the CPU clock does not.
-            let exact = self.is_own().then(|| system::thread_cpu_time(self.tid)).flatten();
-            Sample {
-                taken: Instant::now(),
-                cpu_time: exact.unwrap_or(cpu_time),
-                run_queue_wait,
-                voluntary_switches: status.voluntary_switches,
-                involuntary_switches: status.involuntary_switches,
-                runnable: state == State::Runnable,
-            }
+        let times = wanted(state).then(|| parse_schedstat(&self.text("schedstat").ok()?)).flatten();
+        let sample = times.map(|(cpu_time, run_queue_wait)| Sample {
+            taken: Instant::now(),
+            // `schedstat` lags a running thread by up to a tick.
+            cpu_time: self.exact_cpu_time().unwrap_or(cpu_time),
+            run_queue_wait,
+            voluntary_switches: status.voluntary_switches,
+            involuntary_switches: status.involuntary_switches,
+            runnable: state == State::Runnable,
         });
         Ok(Reading { name: status.name, state, sample })
+    }
+
+    /// The kernel shows a thread's CPU clock only to its own process.
+    pub fn exact_cpu_time(self) -> Option<Duration> {
+        self.is_own().then(|| system::thread_cpu_time(self.tid)).flatten()
     }
 
     /// `None` while the thread is runnable.

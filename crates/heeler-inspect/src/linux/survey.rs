@@ -62,7 +62,7 @@ pub(super) fn processes(
             Err(error) => errors.push(Error::Unreadable(pid, error)),
         }
     }
-    let (first, mut left_out) = read_all(&tasks);
+    let (first, mut left_out) = read_all(&tasks, |_| true);
     let mut findings = examine(modules, watch(&first, &verdict::PAUSES), &attachable);
     // Between equals a later process wins, since a parent tends to be waiting for its child.
     let place: HashMap<u32, usize> = pids.iter().copied().zip(0..).collect();
@@ -92,7 +92,7 @@ pub(super) fn add_siblings(
 ) -> Diagnosis {
     let mut tasks = tasks_of(stuck.pid).unwrap_or_default();
     tasks.retain(|&task| task != stuck);
-    let (first, mut left_out) = read_all(&tasks);
+    let (first, mut left_out) = read_all(&tasks, |state| state == State::Runnable);
 
     // The report is about another thread, and does not wait to count how often these ones wake.
     let (awake, asleep): (Vec<_>, Vec<_>) =
@@ -147,9 +147,12 @@ fn watch(first: &[(Task, Reading)], pauses: &[Duration]) -> Vec<(Task, String, V
 }
 
 /// The first reading of each thread, and how many were left out as too many.
-fn read_all(tasks: &[Task]) -> (Vec<(Task, Reading)>, usize) {
+fn read_all(tasks: &[Task], sampled: fn(State) -> bool) -> (Vec<(Task, Reading)>, usize) {
     let (within, beyond) = tasks.split_at(tasks.len().min(THREAD_LIMIT));
-    (within.iter().filter_map(|&task| Some((task, task.read().ok()?))).collect(), beyond.len())
+    (
+        within.iter().filter_map(|&task| Some((task, task.read_sampling(sampled).ok()?))).collect(),
+        beyond.len(),
+    )
 }
 
 fn examine(

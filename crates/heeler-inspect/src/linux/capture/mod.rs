@@ -251,6 +251,7 @@ fn copy_asleep(
     if !space.is_64_bit() {
         return Err(NoStack::NotNative);
     }
+    let cpu_time = task.exact_cpu_time();
     let position = task.position().map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied if task.is_own() => NoStack::NotDumpable,
         _ => error.into(),
@@ -259,8 +260,11 @@ fn copy_asleep(
     *seen = position.map_or(before, |position| Seen::Asleep(position.call));
     let Some(position) = position else { return Ok(None) };
     let snapshot = Snapshot::copy(task, space, Registers::at(position));
-    // In this order: a thread that ran and is asleep again has been counted by the second read.
-    let held_still =
-        task.position()? == Some(position) && task.status()?.voluntary_switches == sleeps;
+    let held_still = if cpu_time.is_some() {
+        task.exact_cpu_time() == cpu_time
+    } else {
+        // In this order: a thread that ran and is asleep again has been counted by the second read.
+        task.position()? == Some(position) && task.status()?.voluntary_switches == sleeps
+    };
     held_still.then_some(snapshot).transpose()
 }
