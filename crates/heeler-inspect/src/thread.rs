@@ -50,11 +50,13 @@ pub fn thread_cpu_time(id: ThreadId) -> Option<Duration> {
 /// A thread's scheduler counters at one instant. Each counts from the thread's start.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
+    #[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), expect(dead_code))]
     pub(crate) taken: Instant,
     pub(crate) cpu_time: Duration,
     pub(crate) run_queue_wait: Duration,
     pub(crate) voluntary_switches: u64,
     pub(crate) involuntary_switches: u64,
+    #[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), expect(dead_code))]
     pub(crate) runnable: bool,
 }
 
@@ -62,16 +64,6 @@ impl Sample {
     /// Reads the counters of a thread of this process, if it is alive and the platform has them.
     pub fn take(id: ThreadId) -> Option<Self> {
         sys::sample(id.0)
-    }
-
-    /// When the counters were read.
-    pub fn taken(&self) -> Instant {
-        self.taken
-    }
-
-    /// Whether the thread was on a CPU or waiting for one.
-    pub fn is_runnable(&self) -> bool {
-        self.runnable
     }
 
     /// Time spent on a CPU.

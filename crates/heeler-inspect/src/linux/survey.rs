@@ -34,6 +34,9 @@ const NAP_LIMIT: Duration = capture::SETTLING.saturating_mul(2);
 /// After this long, the remaining threads get a cause but no stack.
 const STACKS_LIMIT: Duration = Duration::from_secs(3);
 
+/// A thread, its name and its cause.
+type Judged = (Task, String, Verdict);
+
 struct Finding {
     task: Task,
     name: String,
@@ -130,7 +133,7 @@ fn tasks_of(pid: u32) -> io::Result<Vec<Task>> {
 
 /// Judges all the threads over one window, which grows by `pauses` until every verdict is clear.
 /// Threads that end meanwhile are dropped.
-fn watch(first: &[(Task, Reading)], pauses: &[Duration]) -> Vec<(Task, String, Verdict)> {
+fn watch(first: &[(Task, Reading)], pauses: &[Duration]) -> Vec<Judged> {
     let mut judged = Vec::new();
     for &pause in pauses {
         std::thread::sleep(pause);
@@ -149,59 +152,71 @@ fn watch(first: &[(Task, Reading)], pauses: &[Duration]) -> Vec<(Task, String, V
 /// The first reading of each thread, and how many were left out as too many.
 fn read_all(tasks: &[Task], sampled: fn(State) -> bool) -> (Vec<(Task, Reading)>, usize) {
     let (within, beyond) = tasks.split_at(tasks.len().min(THREAD_LIMIT));
-    (
-        within.iter().filter_map(|&task| Some((task, task.read_sampling(sampled).ok()?))).collect(),
-        beyond.len(),
-    )
+    let read = |&task: &Task| Some((task, task.read_sampling(sampled).ok()?));
+    (within.iter().filter_map(read).collect(), beyond.len())
 }
 
-fn examine(
-    modules: &mut Modules,
-    mut judged: Vec<(Task, String, Verdict)>,
-    attachable: &[Process],
-) -> Vec<Finding> {
-    let started = Instant::now();
-    let mut waiting_left = WAITING_LIMIT;
-    let mut spaces = HashMap::new();
-    let mut examine_one = |(task, name, verdict): (Task, String, Verdict)| {
-        let attach = attachable.iter().find(|process| process.pid == task.pid);
+fn examine(modules: &mut Modules, mut judged: Vec<Judged>, attachable: &[Process]) -> Vec<Finding> {
+    // Those that may need time go first, in case it runs out among thousands of idle ones.
+    judged.sort_by_key(|(_, _, verdict)| verdict.cause == Cause::Blocked);
+    let mut examiner = Examiner {
+        modules,
+        attachable,
+        spaces: HashMap::new(),
+        started: Instant::now(),
+        waiting_left: WAITING_LIMIT,
+    };
+    let examine_one = |(task, name, verdict): Judged| {
+        let (stack, seen) = examiner.stack(task, &verdict).unwrap_or_else(|reason| {
+            let is_running = verdict.state == State::Runnable;
+            (Stack::missing(reason), if is_running { Seen::Running } else { Seen::Asleep(None) })
+        });
+        let wait = Wait::of(task, seen, &stack.frames);
+        Finding { task, name, verdict: verdict.given(seen), wait, stack }
+    };
+    judged.into_iter().map(examine_one).collect()
+}
+
+/// Takes the stacks of one survey, within its limits of time.
+struct Examiner<'a> {
+    modules: &'a mut Modules,
+    attachable: &'a [Process],
+    /// By process.
+    spaces: HashMap<u32, AddressSpace>,
+    started: Instant,
+    waiting_left: Duration,
+}
+
+impl Examiner<'_> {
+    /// Fails if the thread could not even be looked at.
+    fn stack(&mut self, task: Task, verdict: &Verdict) -> Result<(Stack, Seen), NoStack> {
+        let space = match self.spaces.entry(task.pid) {
+            _ if self.started.elapsed() > STACKS_LIMIT => return Err(NoStack::OutOfTime),
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(AddressSpace::read(task)?),
+        };
+        let attach = self.attachable.iter().find(|process| process.pid == task.pid);
         let (method, patience) = match attach {
             _ if task.is_own() => (Method::Timer, INTERRUPT_LIMIT),
-            Some(process) if !waiting_left.is_zero() => (Method::Ptrace(process), INTERRUPT_LIMIT),
+            Some(it) if !self.waiting_left.is_zero() => (Method::Ptrace(it), INTERRUPT_LIMIT),
             _ if verdict.sleeps() => (Method::Watch, NAP_LIMIT),
             _ => (Method::Watch, Duration::ZERO),
         };
-        let space = match spaces.entry(task.pid) {
-            _ if started.elapsed() > STACKS_LIMIT => Err(NoStack::OutOfTime),
-            Entry::Occupied(known) => Ok(known.into_mut()),
-            Entry::Vacant(new) => {
-                AddressSpace::read(task).map(|it| new.insert(it)).map_err(NoStack::from)
-            }
+        let asked = Instant::now();
+        let deadline = asked + patience.min(self.waiting_left);
+        let Capture { snapshot, seen } =
+            capture::take(task, space, method, verdict.cause, deadline);
+        // Copying a sleeping thread's stack is work, and not waiting.
+        if !verdict.is_in_one_sleep() || snapshot.is_err() {
+            self.waiting_left = self.waiting_left.saturating_sub(asked.elapsed());
+        }
+        let stack = match snapshot {
+            Ok(snapshot) => stack::without_start_up(self.modules.stack(space, &snapshot)),
+            Err(NoStack::Running) if attach.is_some() => Stack::missing(NoStack::OutOfTime),
+            Err(reason) => Stack::missing(reason),
         };
-        let mut seen =
-            if verdict.state == State::Runnable { Seen::Running } else { Seen::Asleep(None) };
-        let mut verdict = verdict;
-        let stack = space.and_then(|space| {
-            let asked = Instant::now();
-            let deadline = asked + patience.min(waiting_left);
-            let Capture { snapshot, seen: last } =
-                capture::take(task, space, method, verdict.cause, deadline);
-            // Copying a sleeping thread's stack is work, and not waiting.
-            if !verdict.is_in_one_sleep() || snapshot.is_err() {
-                waiting_left = waiting_left.saturating_sub(asked.elapsed());
-            }
-            (seen, verdict) = (last, verdict.given(last));
-            Ok(stack::without_start_up(modules.stack(space, &snapshot?)))
-        });
-        let stack = stack.unwrap_or_else(|reason| match reason {
-            NoStack::Running if attach.is_some() => Stack::missing(NoStack::OutOfTime),
-            reason => Stack::missing(reason),
-        });
-        Finding { task, name, verdict, wait: Wait::of(task, seen, &stack.frames), stack }
-    };
-    // Those that may need time go first, in case it runs out among thousands of idle ones.
-    judged.sort_by_key(|(_, _, verdict)| verdict.cause == Cause::Blocked);
-    judged.into_iter().map(&mut examine_one).collect()
+        Ok((stack, seen))
+    }
 }
 
 /// Groups threads that would read the same, in the order given but with `holder` first.

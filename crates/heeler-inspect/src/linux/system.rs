@@ -19,17 +19,27 @@ pub(crate) fn abort_thread(tid: u32) {
     unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), tid, libc::SIGABRT) };
 }
 
-/// The id of a thread's CPU clock, built as `pthread_getcpuclockid` builds it. That function
-/// needs a `pthread_t`, which dangles once its thread has ended.
-pub(super) fn cpu_clock(tid: u32) -> libc::clockid_t {
-    const PER_THREAD_SCHEDULER_CLOCK: u32 = 0b110;
-    (!tid << 3 | PER_THREAD_SCHEDULER_CLOCK).cast_signed()
+/// What a thread's CPU clock counts.
+#[derive(Clone, Copy)]
+pub(super) enum CpuClock {
+    /// Those ticks of the kernel that find the thread in user space.
+    User = 0b101,
+    /// All of its time on a CPU.
+    Total = 0b110,
+}
+
+impl CpuClock {
+    /// The clock's id, built as `pthread_getcpuclockid` builds it. That function needs a
+    /// `pthread_t`, which dangles once its thread has ended.
+    pub(super) fn of(self, tid: u32) -> libc::clockid_t {
+        (!tid << 3 | self as u32).cast_signed()
+    }
 }
 
 pub(crate) fn thread_cpu_time(tid: u32) -> Option<Duration> {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is valid for writing.
-    let result = unsafe { libc::clock_gettime(cpu_clock(tid), &mut time) };
+    let result = unsafe { libc::clock_gettime(CpuClock::Total.of(tid), &mut time) };
     (result == 0).then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 

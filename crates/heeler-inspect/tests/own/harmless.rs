@@ -152,3 +152,30 @@ fn a_thread_that_is_already_on_its_signal_stack_survives() {
         capture_often(&subject, "spin_in_handler", 5);
     });
 }
+
+#[test]
+fn a_tight_io_uring_loop_is_never_interrupted() {
+    const WAIT_WITH_TIMEOUT: u32 = 0b1001;
+    isolated(|| {
+        // SAFETY: the parameters are 120 zero bytes, and the ring's mapping is never touched.
+        let ring = unsafe {
+            let ring = libc::syscall(libc::SYS_io_uring_setup, 4, [0_u64; 15].as_mut_ptr());
+            libc::mmap(ptr::null_mut(), 4096, libc::PROT_READ, libc::MAP_SHARED, ring as _, 0);
+            ring
+        };
+        // Where io_uring is forbidden, as in Docker, each call fails at once and not with `EINTR`.
+        assert_never_interrupted(move || {
+            let one_nanosecond = [0_u64, 1];
+            let wait = [0, 0, one_nanosecond.as_ptr().expose_provenance()];
+            // Time in user space, without which the thread could not be asked at all.
+            let started = std::time::Instant::now();
+            while started.elapsed() < ms(1) / 100 {}
+            // SAFETY: `wait` is an `io_uring_getevents_arg` that points to a live local.
+            unsafe {
+                let (wait, size) = (wait.as_ptr(), size_of_val(&wait));
+                libc::syscall(libc::SYS_io_uring_enter, ring, 0, 1, WAIT_WITH_TIMEOUT, wait, size);
+            }
+            std::io::Error::last_os_error().kind() == ErrorKind::Interrupted
+        });
+    });
+}

@@ -219,11 +219,13 @@ fn keep_trying(
                 return ptrace::snapshot(process, task, space, deadline);
             }
             (State::Runnable, Method::Timer) if request.is_some() => {}
-            (State::Runnable, Method::Timer) => match timer::Request::send(task.tid, &status) {
-                Ok(sent) => (request, obstacle) = (Some(sent), NoStack::NotScheduled),
-                // The thread may yet unmask the signal or fall asleep.
-                Err(reason) => obstacle = reason,
-            },
+            (State::Runnable, Method::Timer) => {
+                match timer::Request::send(task.tid, &status, space) {
+                    Ok(sent) => (request, obstacle) = (Some(sent), NoStack::NotScheduled),
+                    // The thread may yet unmask the signal or fall asleep.
+                    Err(reason) => obstacle = reason,
+                }
+            }
             _ if cause == Cause::Busy && now < sleep.1 + SETTLING => {}
             _ => match copy_asleep(task, space, sleep.0, seen) {
                 Ok(Some(snapshot)) => return Ok(snapshot),

@@ -14,7 +14,8 @@ use std::sync::{Mutex, PoisonError};
 use std::{io, mem, ptr};
 
 use super::super::procfs::{Call, Status, Task};
-use super::super::system;
+use super::super::stack::AddressSpace;
+use super::super::system::{self, CpuClock};
 use super::turn::{FREE, Turn};
 use super::{AtomicI32, NoStack, Registers, Snapshot};
 
@@ -51,7 +52,7 @@ pub(super) struct Request {
 }
 
 impl Request {
-    pub fn send(tid: u32, status: &Status) -> Result<Self, NoStack> {
+    pub fn send(tid: u32, status: &Status, space: &AddressSpace) -> Result<Self, NoStack> {
         if system::kernel_version().is_none_or(|version| version < (5, 10)) {
             return Err(NoStack::OldKernel);
         }
@@ -67,11 +68,15 @@ impl Request {
         // Take the buffer's page faults here, and not in the handler.
         answer.stack.iter_mut().step_by(PAGE).for_each(|byte| *byte = 0);
         request.slot.turn.ask(tid);
-        request.start_timer(tid, signal)?;
+        // `io_uring_enter` does the work of a return to user space early, and then sees the signal.
+        // A timer on user time never expires in there, but is slow for a thread that seldom leaves
+        // the kernel.
+        let clock = if space.has_io_uring() { CpuClock::User } else { CpuClock::Total };
+        request.start_timer(tid, clock, signal)?;
         Ok(request)
     }
 
-    fn start_timer(&mut self, tid: u32, signal: c_int) -> io::Result<()> {
+    fn start_timer(&mut self, tid: u32, clock: CpuClock, signal: c_int) -> io::Result<()> {
         // SAFETY: zeroes are valid for both structures, and each pointer is to a live local.
         unsafe {
             let mut event: libc::sigevent = mem::zeroed();
@@ -79,7 +84,7 @@ impl Request {
             event.sigev_signo = signal;
             event.sigev_notify_thread_id = tid.cast_signed();
             let mut timer = ptr::null_mut();
-            if libc::timer_create(system::cpu_clock(tid), &mut event, &mut timer) != 0 {
+            if libc::timer_create(clock.of(tid), &mut event, &mut timer) != 0 {
                 return Err(io::Error::last_os_error());
             }
             self.timer = Some(timer);

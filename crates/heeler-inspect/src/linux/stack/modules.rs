@@ -48,6 +48,10 @@ impl AddressSpace {
         self.mappings.last().is_some_and(|last| last.addresses.end > 1 << 32)
     }
 
+    pub fn has_io_uring(&self) -> bool {
+        self.mappings.iter().any(|mapping| mapping.path == "anon_inode:[io_uring]")
+    }
+
     fn mapping_from(&self, address: u64) -> Option<&Mapping> {
         self.mappings.get(self.mappings.partition_point(|it| it.addresses.end <= address))
     }
