@@ -69,6 +69,18 @@ fn signals_are_passed_on_and_sigterm_ends_the_restarts() {
 }
 
 #[test]
+fn dying_of_a_hangup_is_an_end_and_dying_of_another_signal_is_a_failure() {
+    for (signal, code, failures) in [(Signal::HUP, 129, 0), (Signal::USR1, 0, 1)] {
+        let lab = Lab::new();
+        let script = "[ -e ran ] || { touch ran; echo ready; exec sleep 300; }";
+        let mut heeler = lab.shell("--restart on-failure", script);
+        heeler.wait_for_text("ready");
+        heeler.signal(signal);
+        assert_eq!((status(&mut heeler), lab.events("failed").len()), (code, failures));
+    }
+}
+
+#[test]
 fn a_job_that_is_winding_down_owes_no_beats_but_may_send_them() {
     let script = "trap 'sleep 3; systemd-notify STOPPING=1; exit $?' TERM
         while :; do systemd-notify WATCHDOG=1; echo ready; sleep 0.02; done";

@@ -59,7 +59,8 @@ pub struct Run<'a> {
     awaits_stall: bool,
     has_stalled: bool,
     has_survivors: bool,
-    last_forwarded: Option<Signal>,
+    /// A signal that we passed on, and that asks a job to end if it has no other use for it.
+    hangup: Option<Signal>,
     overtime: Overtime,
     kill_at: Option<Instant>,
     recovered_at: Option<Instant>,
@@ -84,7 +85,7 @@ impl<'a> Run<'a> {
             awaits_stall: false,
             has_stalled: false,
             has_survivors: false,
-            last_forwarded: None,
+            hangup: None,
             kill_at: None,
         })
     }
@@ -170,9 +171,10 @@ impl<'a> Run<'a> {
     }
 
     fn handle_signal(&mut self, Received { signal, from_kernel }: Received) {
-        self.last_forwarded = Some(signal);
-        if signal == Signal::WINCH {
-            self.station.output.follow_window_size();
+        match signal {
+            Signal::HUP | Signal::QUIT => self.hangup = Some(signal),
+            Signal::WINCH => self.station.output.follow_window_size(),
+            _ => {}
         }
         let is_final = matches!(signal, Signal::TERM | Signal::INT);
         if is_final {
@@ -290,9 +292,7 @@ impl<'a> Run<'a> {
     fn natural_ending(&mut self) -> Ending {
         let exit = self.exit.unwrap_or(ExitStatus::from_raw(Signal::KILL.as_raw()));
         // Whoever sent the signal that the job died of meant to end it.
-        if let Some(signal) =
-            self.last_forwarded.filter(|sent| exit.signal() == Some(sent.as_raw()))
-        {
+        if let Some(signal) = self.hangup.filter(|sent| exit.signal() == Some(sent.as_raw())) {
             self.station.begin_shutdown(signal);
         }
         // Ctrl-C reaches the job and us at once, and its end may be the first that we hear of it.
