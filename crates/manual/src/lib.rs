@@ -15,5 +15,6 @@ pages! {
     monitoring: "docs/monitoring.md",
     policies: "docs/policies.md",
     pollers: "docs/pollers.md",
+    run: "docs/run.md",
     watches: "docs/watches.md",
 }
