@@ -1,4 +1,5 @@
 //! The same metrics, through the `metrics` crate's global recorder.
+#![allow(clippy::mutable_key_type, reason = "a key's name and labels never change")]
 
 use std::collections::HashSet;
 use std::time::Duration;
