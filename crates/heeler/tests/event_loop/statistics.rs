@@ -71,7 +71,9 @@ fn rivals_for_the_cpu_show_as_run_queue_wait(form: Form) {
     thread::scope(|scope| {
         scope.spawn(|| {
             pin();
-            while !is_over.load(SeqCst) && started.elapsed() < PATIENCE {}
+            while !is_over.load(SeqCst) && started.elapsed() < PATIENCE {
+                spin(ms(1));
+            }
         });
         wait_until("a wait", || kennel.histogram("worker_0", RunQueueWait).max() > ms(1) / 2);
         is_over.store(true, SeqCst);
