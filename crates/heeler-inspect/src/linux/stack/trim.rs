@@ -13,10 +13,10 @@ pub(in super::super) fn without_start_up(mut stack: Stack) -> Stack {
     let frames = &stack.frames;
     let keep = if let Some(entry) = frames.iter().position(|frame| name(frame).contains(RUST_ENTRY))
     {
-        // With no frame of the program's own inside it, the program's code was inlined into it.
-        let own =
-            frames[..entry].iter().rposition(|frame| !is_rust_runtime(frame) && !is_libc(frame));
-        own.unwrap_or(entry) + 1
+        // If what it calls is not the program's own, the program's code was inlined into it.
+        let called = frames[..entry].iter().rposition(|frame| !is_closure_shim(frame));
+        let is_own = |&at: &usize| !is_rust_runtime(&frames[at]) && !is_libc(&frames[at]);
+        called.filter(is_own).unwrap_or(entry) + 1
     } else if let Some(main) = frames.iter().rposition(|frame| MAINS.contains(&name(frame))) {
         main + 1
     } else if stack.partial_stack {
@@ -32,6 +32,10 @@ pub(in super::super) fn without_start_up(mut stack: Stack) -> Stack {
 
 fn name(frame: &Frame) -> &str {
     frame.function().unwrap_or("")
+}
+
+fn is_closure_shim(frame: &Frame) -> bool {
+    is_rust_runtime(frame) && name(frame).contains("call_once")
 }
 
 fn is_rust_runtime(frame: &Frame) -> bool {
