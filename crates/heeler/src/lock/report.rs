@@ -14,22 +14,22 @@ use crate::{Event, EventKind};
 /// Past this many lost names, taking one again closes no incident.
 const MAX_LOST_NAMES: usize = 10_000;
 
-/// A shortcoming of the store that the lock works around, and mentions once.
+/// Something that the store refuses, which the lock works around, and mentions once.
 #[derive(Clone, Copy)]
-pub(super) enum Shortcoming {
-    NoWait,
-    NoInfo,
-    NoPubSub,
+pub(super) enum Refusal {
+    Wait,
+    Info,
+    Channels,
 }
 
-impl Shortcoming {
+impl Refusal {
     fn text(self) -> &'static str {
         match self {
-            Self::NoWait => "the store refuses WAIT, so a failover can lose a lock just taken",
-            Self::NoInfo => {
+            Self::Wait => "the store refuses WAIT, so a failover can lose a lock just taken",
+            Self::Info => {
                 "the store refuses INFO, so locks are taken without waiting for its replicas"
             }
-            Self::NoPubSub => "the store refuses the locks' channels, so handovers are slower",
+            Self::Channels => "the store refuses the locks' channels, so handovers are slower",
         }
     }
 }
@@ -66,15 +66,16 @@ impl Reporter {
         if lost_names.len() < MAX_LOST_NAMES {
             lost_names.insert(key.clone());
         }
-        watchdog.emit(Event::new(EventKind::LockLost, key.name()).with_detail(loss.to_string()));
+        let detail = format!("was lost: {loss}");
+        watchdog.emit(Event::new(EventKind::LockLost, key.name()).with_detail(detail));
     }
 
-    pub fn mention(&self, shortcoming: Shortcoming) {
-        let bit = 1 << shortcoming as u8;
+    pub fn mention(&self, refusal: Refusal) {
+        let bit = 1 << refusal as u8;
         if self.mentioned.fetch_or(bit, Relaxed) & bit != 0 {
             return;
         }
-        let text = shortcoming.text();
+        let text = refusal.text();
         match &self.watchdog {
             Some(dog) => dog.emit(Event::new(EventKind::Warning, "locks").with_detail(text)),
             None => {

@@ -57,7 +57,7 @@ fn a_holder_keeps_the_lock_while_it_beats_and_loses_it_when_it_hangs() {
     let successor = rival.acquire().unwrap();
     assert_eq!(guard.check(), Err(Loss::Stalled));
     assert!(hung.elapsed() < grace + lease + PROMPT);
-    assert_eq!(witness.saw(EventKind::LockLost), [format!("job: {}", Loss::Stalled)]);
+    assert_eq!(witness.saw(EventKind::LockLost), [format!("job: was lost: {}", Loss::Stalled)]);
 
     drop((guard, successor));
     assert_eq!(witness.saw(EventKind::LockAcquired).len(), 0);

@@ -17,7 +17,7 @@ use super::address::Node;
 use super::connection::{Connection, silence, unreachable};
 use super::key::Key;
 use crate::lock::Result;
-use crate::lock::report::Shortcoming;
+use crate::lock::report::Refusal;
 
 /// How often dropped bells are unsubscribed, and the pause before connecting again.
 const TICK: Duration = Duration::from_millis(250);
@@ -201,7 +201,7 @@ impl Post {
     fn hear(&self, reply: Value) -> Result<()> {
         match reply {
             Value::ServerError(error) => match error.code() {
-                "NOPERM" => self.store.dialer.reporter.mention(Shortcoming::NoPubSub),
+                "NOPERM" => self.store.dialer.reporter.mention(Refusal::Channels),
                 // A server without sharded channels does not know their commands.
                 "ERR" => {}
                 _ => return Err(self.moved()),

@@ -12,7 +12,7 @@ use super::key::Key;
 use super::lane::Answer;
 use super::request::{Action, Holder};
 use crate::lock::clock::Moment;
-use crate::lock::report::Shortcoming;
+use crate::lock::report::Refusal;
 use crate::lock::{ErrorKind, Mark, Result, Status};
 
 /// A short lease must not time out the other renewals in its batch.
@@ -132,7 +132,7 @@ impl Store {
             self.ask(key, Action::Release { owner, announces }).await?;
         let code: Option<i64> = decode(outcome)?;
         if code == Some(-1) {
-            self.dialer.reporter.mention(Shortcoming::NoPubSub);
+            self.dialer.reporter.mention(Refusal::Channels);
         }
         let listeners = code.and_then(|code| code.try_into().ok()).unwrap_or(0);
         Ok(Release { was_held: code != Some(0), was_resent, server, listeners, sent })

@@ -10,7 +10,7 @@ use super::lane::Job;
 use super::request::Encoder;
 use crate::lock::Result;
 use crate::lock::clock::Moment;
-use crate::lock::report::Shortcoming;
+use crate::lock::report::Refusal;
 
 /// How long replicas get to acknowledge a write.
 pub const REPLICA_WAIT: Duration = Duration::from_secs(1);
@@ -110,7 +110,7 @@ impl Session {
                 if error.is_transient() {
                     return Err(error);
                 }
-                dialer.reporter.mention(Shortcoming::NoWait);
+                dialer.reporter.mention(Refusal::Wait);
                 (self.replicas, self.recount_replicas_at) = (0, Moment::NEVER);
                 Ok(true)
             }
@@ -130,7 +130,7 @@ impl Session {
                 return Err(refusal(&self.connection.node, &error));
             }
             _ => {
-                dialer.reporter.mention(Shortcoming::NoInfo);
+                dialer.reporter.mention(Refusal::Info);
                 self.recount_replicas_at = Moment::NEVER;
             }
         }
