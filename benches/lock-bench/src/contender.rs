@@ -73,6 +73,9 @@ pub fn serve(client: &str, url: &str) {
 async fn connect(client: &str, url: &str) -> Client {
     match (client, url.strip_prefix("redis+cluster://")) {
         ("heeler", _) => Client::Heeler(Locks::connect(url).await.unwrap()),
+        ("heeler-sharded", _) => {
+            Client::Heeler(Locks::connect(format!("{url}?channels=sharded")).await.unwrap())
+        }
         ("bare", _) => {
             let socket = TcpStream::connect(url.trim_start_matches("redis://")).unwrap();
             Client::Bare(Arc::new(socket))

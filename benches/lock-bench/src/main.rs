@@ -87,7 +87,7 @@ fn interfaces() {
 
 fn cluster() {
     let cluster = Cluster::start_with(&Setup::redis(), 3);
-    let labels = [&RUST[..], &OTHERS[..2]].concat();
+    let labels = [&["heeler-sharded one-thread"], &RUST[..], &OTHERS[..2]].concat();
     let masters: Vec<_> = cluster.masters.iter().collect();
     distinct_names(&labels, &cluster.url(), &masters, &SMALL_AND_LARGE, BRISK);
 }

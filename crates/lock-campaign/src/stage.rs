@@ -37,6 +37,7 @@ pub enum Fault {
     SplitBrain,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there are three in all")]
 enum Servers {
     /// With a link for each client. The other layouts tell clients their real addresses.
     Standalone(Server, Vec<Proxy>),
