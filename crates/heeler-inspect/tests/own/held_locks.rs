@@ -88,8 +88,8 @@ fn inside_a_librarys_constructor() {
         assert!(compile.arg(&source).arg("-o").arg(&library).status().unwrap().success());
 
         let path = CString::new(library.to_str().unwrap()).unwrap();
-        // SAFETY: the path is a live C string.
         let subject = Subject::start("loader", move |_| {
+            // SAFETY: the path is a live C string.
             _ = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }
         });
         testkit::wait_until("the constructor to start", || !source.exists());
