@@ -11,6 +11,8 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     alerts: "docs/alerts.md",
+    diagnosis: "docs/diagnosis.md",
+    event_loops: "docs/event-loops.md",
     locks: "docs/locks.md",
     monitoring: "docs/monitoring.md",
     policies: "docs/policies.md",

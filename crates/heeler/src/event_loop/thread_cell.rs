@@ -10,6 +10,7 @@ use crate::watch::lock;
 /// Work seldom moves, so only a move takes the lock.
 #[derive(Default)]
 pub(super) struct ThreadCell {
+    /// A copy of `thread`, written only under its lock.
     number: AtomicU32,
     thread: Mutex<Option<ThreadId>>,
 }
@@ -33,8 +34,9 @@ impl ThreadCell {
 
     /// Forgets `thread`, if that is the one recorded.
     pub fn evict(&self, thread: ThreadId) {
-        if lock(&self.thread).take_if(|known| *known == thread).is_some() {
-            let _ = self.number.compare_exchange(thread.get(), 0, Relaxed, Relaxed);
+        let mut recorded = lock(&self.thread);
+        if recorded.take_if(|known| *known == thread).is_some() {
+            self.number.store(0, Relaxed);
         }
     }
 

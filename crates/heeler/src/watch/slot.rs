@@ -46,8 +46,8 @@ pub(crate) enum Pulse {
 
 /// Something watched that is more than a plain thread or task.
 ///
-/// `pulse`, `thread`, `is_failing` and `may_kill` run on the scanner, so they must not block,
-/// allocate or run the application's code.
+/// The methods from `pulse` to `may_kill` run on the scanner, so they must not block, allocate or
+/// run the application's code.
 pub(crate) trait Subject: Send + Sync {
     /// Asked at each scan, for things that cannot beat by themselves.
     fn pulse(&self) -> Pulse {
@@ -61,6 +61,12 @@ pub(crate) trait Subject: Send + Sync {
 
     /// Whether it runs, but only to fail.
     fn is_failing(&self) -> bool {
+        false
+    }
+
+    /// Whether a silence past `limit` may be a backlog that it is working through. Liveness probes
+    /// then pass, since a failed one ends in a kill too.
+    fn may_be_saturated(&self, _limit: Duration) -> bool {
         false
     }
 
@@ -292,6 +298,11 @@ impl Slot {
             Target::Plain(thread) => *thread,
             Target::Custom(subject) => subject.thread(),
         }
+    }
+
+    pub fn may_be_saturated(&self) -> bool {
+        let limit = Duration::from_nanos(self.grace.stall);
+        self.subject().is_some_and(|subject| subject.may_be_saturated(limit))
     }
 
     pub fn may_kill(&self, limit: Nanos) -> bool {

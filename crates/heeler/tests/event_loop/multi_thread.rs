@@ -1,6 +1,7 @@
 use std::sync::{Arc, Barrier};
 use std::thread;
 
+use heeler::stats::WatchState;
 use heeler::{Cause, Config, EventKind};
 use testkit::child::in_child;
 use testkit::{ms, wait_until};
@@ -15,6 +16,7 @@ in_both_forms!(
     a_worker_that_blocks_with_a_task_in_its_lifo_slot_is_reported,
     each_of_several_blocked_workers_gets_its_own_stack,
     a_blocked_worker_is_found_beside_a_saturated_one,
+    a_blocked_worker_fails_liveness,
     idle_workers_and_blocking_threads_raise_nothing,
     the_successor_of_a_thread_in_block_in_place_is_the_one_reported,
     a_shutdown_ends_the_watches_quietly,
@@ -188,6 +190,32 @@ fn a_backlog_of_polls_that_each_wait_is_not_called_blocked() {
     for event in kennel.events() {
         assert_ne!(event.diagnosis().map(|it| it.cause()), Some(Cause::Blocked), "{event}");
     }
+}
+
+#[test]
+fn a_running_worker_fails_liveness_only_once_no_backlog_could_explain_it() {
+    const LIMIT: std::time::Duration = ms(40);
+    let kennel = Kennel::with(Config::default().workers(policy().miss(LIMIT).stall(LIMIT)));
+    let (runtime, _watch) = kennel.runtime(Form::Handle, multi_thread(1));
+    let spinning = Arc::new(());
+    let weak = Arc::downgrade(&spinning);
+    runtime.spawn(async move { while weak.strong_count() > 0 {} });
+    // A thread that a loaded machine keeps off its core fails the probe too, for that moment.
+    wait_until("a stall that passes the probe", || {
+        kennel.dog.snapshot().watches[0].state == WatchState::Stalled
+            && kennel.dog.health().is_live()
+    });
+    wait_until("61 limits", || kennel.dog.snapshot().watches[0].silent > LIMIT * 61);
+    wait_until("the probe to fail", || !kennel.dog.health().is_live());
+    drop(spinning);
+}
+
+fn a_blocked_worker_fails_liveness(form: Form) {
+    let (kennel, trap) = (Kennel::new(), Trap::default());
+    let (runtime, _watch) = kennel.runtime(form, multi_thread(1));
+    runtime.spawn(trap.task());
+    wait_until("the probe to fail", || !kennel.dog.health().is_live());
+    trap.open();
 }
 
 #[test]

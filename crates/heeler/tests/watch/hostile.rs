@@ -96,8 +96,8 @@ fn holding_the_loaders_lock() {
     if let Some(library) = role() {
         let path = CString::new(library).unwrap();
         let dog = doomed(killing_after(2000)).on_event(|event| println!("heard {}", event.kind()));
-        // SAFETY: the path is a C string, and the library only sleeps.
         as_worker(&dog.start().unwrap(), || {
+            // SAFETY: the path is a C string, and the library only sleeps.
             assert!(!unsafe { dlopen(path.as_ptr(), 1) }.is_null())
         });
     }

@@ -85,7 +85,7 @@ fn a_spin_is_named_and_not_called_blocked() {
 fn hog_the_lock(heard: &Heard) -> Event {
     let (send, receive) = mpsc::channel();
     thread::scope(|scope| {
-        scope.spawn(move || send.send(heard.wait(Stall)));
+        scope.spawn(move || send.send(heard.wait(Stall)).unwrap());
         receive.recv().unwrap()
     })
 }

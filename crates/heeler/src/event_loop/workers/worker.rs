@@ -23,6 +23,8 @@ use crate::{Cause, Diagnosis, Event, EventKind, ThreadId};
 const BLIND_SURVEYS: u32 = 4;
 /// The most threads whose stacks one report gives.
 const MAX_LISTED: usize = 6;
+/// Tokio's default `event_interval`.
+const TASKS_IN_TURN: u32 = 61;
 const LONGEST_SECOND_LOOK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -222,6 +224,12 @@ impl Subject for Worker {
 
     fn thread(&self) -> Option<ThreadId> {
         self.surveyed(Survey::sole_suspect).unwrap_or_else(|| self.crew.seats.thread(self.index))
+    }
+
+    fn may_be_saturated(&self, limit: Duration) -> bool {
+        let turns = lock(&self.turns);
+        // Past that silence, some task of the turn has itself taken longer than the limit.
+        !self.crew.is_exact() && turns.still() < limit / 2 && turns.silent() < limit * TASKS_IN_TURN
     }
 
     fn may_kill(&self, limit: Duration) -> bool {

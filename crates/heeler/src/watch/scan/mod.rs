@@ -194,7 +194,9 @@ impl Scan {
     pub fn troubled(&self) -> impl Iterator<Item = &Arc<Slot>> {
         let stalled = self.entries().filter(|entry| entry.ladder.has_passed(Rung::Stall));
         let stalled = stalled.map(|entry| &entry.slot).filter(|slot| {
-            slot.state() == WatchState::Stalled && slot.ended() != Some(End::Finished)
+            slot.state() == WatchState::Stalled
+                && slot.ended() != Some(End::Finished)
+                && !slot.may_be_saturated()
         });
         let dead = self.books.graveyard.slots();
         stalled.chain(dead.filter(|slot| slot.ended() != Some(End::Abandoned)))
