@@ -6,6 +6,7 @@ mod inspect;
 mod lock;
 mod run;
 mod status;
+mod usage;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -40,7 +41,7 @@ fn main() -> ExitCode {
     if run::is_guard() {
         return conclude(run::guard(), ExitCode::FAILURE);
     }
-    let cli = match Cli::try_parse() {
+    let cli = match usage::parse::<Cli>() {
         Ok(cli) => cli,
         // The low exit statuses of `run` belong to its child.
         Err(error) if error.use_stderr() && std::env::args_os().nth(1) == Some("run".into()) => {

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 
 use heeler::Event;
@@ -52,6 +53,12 @@ pub fn status_of(exit: ExitStatus) -> u8 {
 /// The status and the words for a program that could not be started.
 pub fn failed_start(program: &OsStr, error: &io::Error) -> (u8, String) {
     let status = if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
+    let is_there = program.as_encoded_bytes().contains(&b'/') && Path::new(program).is_file();
+    if status == NOT_FOUND && is_there {
+        let why =
+            "its interpreter was not found; check its #! line, also for a Windows line ending";
+        return (status, format!("cannot run {program:?}: {why}"));
+    }
     (status, format!("cannot run {program:?}: {error}"))
 }
 

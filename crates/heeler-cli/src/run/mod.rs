@@ -55,14 +55,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // All that may wait for a file comes before the inbox, while a signal can still end us.
     let mut plan = Plan::new(&args)?;
     let config = args.config.as_ref().map(Config::from_file).transpose()?.unwrap_or_default();
-    let sinks = args.alerts.sinks()?;
-    let has_alerts = !(sinks.is_empty() && config.alerts().is_empty());
+    // The file's policies are for the library, and may name actions that only their program has.
+    let sinks = [config.alerts(), &args.alerts.sinks()?].concat();
+    let has_alerts = !sinks.is_empty();
     ensure!(
         has_alerts || !args.alert_output,
         "--alert-output needs --alert, or a --config with alerts"
     );
     let store = args.store.as_deref().map(Secret::resolve).transpose().context("--store")?;
-    let secrets = sinks.iter().chain(config.alerts()).flat_map(Sink::variables);
+    let secrets = sinks.iter().flat_map(Sink::variables);
     let secrets = secrets.chain(store.iter().chain(config.store()).filter_map(Secret::variable));
     secrets.for_each(|variable| plan.environment.remove(variable));
     let store = store.or_else(|| config.store().cloned());
@@ -79,7 +80,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let inbox = Inbox::open()?;
     let output = Arc::new(Output::start(&plan.interest, inbox.postbox())?);
-    let builder = Watchdog::builder().config(config).flush_timeout(HURRIED_TIME);
+    let builder = Watchdog::builder().flush_timeout(HURRIED_TIME);
     let builder = sinks.into_iter().fold(builder, Builder::alert);
     let dog = follow_events(builder, events, &output, inbox.postbox()).start()?;
     let server = args.listen.as_deref().map(|address| listen(address, token, &dog)).transpose()?;
@@ -95,10 +96,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let detail = format_args!("did not run: {error:#}");
         Ending::imposed(OWN_ERROR, supervisor.station.emit(EventKind::Failed, detail))
     });
-    take_leave(&mut supervisor.station, &ending, termination_log, has_alerts);
+    let status = take_leave(&mut supervisor.station, &ending, termination_log, has_alerts);
     // Dropping these would flush once more, past the limits above.
     std::mem::forget((supervisor, server));
-    Ok(ExitCode::from(ending.status))
+    Ok(ExitCode::from(status))
 }
 
 fn listen(address: &str, token: Option<Secret>, dog: &Watchdog) -> anyhow::Result<Server> {
@@ -130,13 +131,14 @@ fn follow_events(
     })
 }
 
-/// Passes on what is left of the job's output, and of our own reports and alerts.
+/// Passes on what is left of the job's output, and of our own reports and alerts. Gives our exit
+/// status.
 fn take_leave(
     station: &mut Station,
     ending: &Ending,
     log: Option<TerminationLog>,
     has_alerts: bool,
-) {
+) -> u8 {
     if let Some(Err(error)) = log.map(|mut log| log.write(ending)) {
         station.emit(EventKind::Warning, format_args!("has no termination log: {error}"));
     }
@@ -150,6 +152,12 @@ fn take_leave(
     if let bytes @ 1.. = station.output.dropped_bytes() {
         station.emit(EventKind::Warning, format_args!("wrote {bytes} bytes that were dropped"));
     }
+    // The job was told that its writes had worked, so only we can say that its result is cut short.
+    let is_cut_short =
+        ending.status == 0 && station.shutdown.is_none() && station.output.has_spoilt_a_file();
+    if is_cut_short {
+        station.emit(EventKind::Failed, "succeeded, but some of its stdout could not be written");
+    }
 
     let dog = station.dog.clone();
     let limit = if has_alerts { ALERT_TIME } else { READER_TIME };
@@ -159,4 +167,5 @@ fn take_leave(
     if !is_flushed {
         station.dog.flush(HURRIED_TIME);
     }
+    if is_cut_short { OWN_ERROR } else { ending.status }
 }

@@ -38,6 +38,7 @@ impl Plan {
     pub fn new(args: &Args) -> anyhow::Result<Self> {
         let source = args.beat.as_deref().map(Source::parse).transpose().context("--beat")?;
         check_combinations(args, source.as_ref())?;
+        check_program(&args.command[0])?;
 
         let mut environment = Environment::default();
         let secret = source.as_ref().and_then(Source::secret_variable);
@@ -90,6 +91,18 @@ impl Plan {
             env::split_paths(&search_path).any(|directory| directory.join(program).is_file());
         if found { Ok(()) } else { Err(rustix::io::Errno::NOENT.into()) }
     }
+}
+
+/// A program's name goes into reports and alerts, and these slips would put a secret there.
+fn check_program(program: &OsStr) -> anyhow::Result<()> {
+    let program = program.to_string_lossy();
+    if program.contains("://") {
+        bail!("a URL stands where the program should; give each URL its own --store or --alert");
+    }
+    if program.split_once('=').is_some_and(|(name, _)| !name.contains('/')) {
+        bail!("NAME=VALUE stands where the program should; write `-- env NAME=VALUE PROGRAM`");
+    }
+    Ok(())
 }
 
 fn check_combinations(args: &Args, source: Option<&Source>) -> anyhow::Result<()> {

@@ -37,6 +37,16 @@ fn the_exit_status_is_the_jobs_own() {
 }
 
 #[test]
+fn a_script_whose_interpreter_is_missing_is_not_called_missing_itself() {
+    let lab = Lab::new();
+    let write = "printf '#!/bin/sh\\r\\n' > script; chmod +x script";
+    assert_eq!(status(&mut lab.shell("", write)), 0);
+    let mut heeler = lab.start("", &["./script"]);
+    assert_eq!(status(&mut heeler), 127);
+    assert_mentions(heeler.stderr(), "its interpreter was not found");
+}
+
+#[test]
 fn the_job_gets_our_stdin_and_no_other_file_or_signal_state_of_ours() {
     let lab = Lab::new();
     fs::write(lab.path("input"), "question\n").unwrap();
@@ -149,6 +159,13 @@ impl Drop for Session {
         let _ = self.shell.wait();
         println!("{}", self.screen);
     }
+}
+
+#[test]
+fn on_a_terminal_a_skipped_run_says_so() {
+    let (lab, store) = (Lab::new(), Server::start());
+    let run = format!("$HEELER run --lock a --store {} --once-per 1h true", store.url());
+    Session::open(&lab).answer(&format!("{run}; {run}\n"), "has already succeeded");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What is refused before the job starts.
 
 use testkit::child::Process;
+use testkit::http::Recorder;
 
 use crate::lab::*;
 
@@ -46,6 +47,34 @@ fn bad_options_are_refused_by_name_and_the_job_never_starts() {
         named.iter().for_each(|part| assert_mentions(heeler.stderr(), part));
         assert!(!lab.has("ran"), "{options}");
     }
+}
+
+#[test]
+fn a_secret_in_the_wrong_place_is_not_repeated() {
+    let cases = [
+        ("run --grace redis://:s3cret@127.0.0.1:1 true", "--grace"),
+        ("run --lock a redis://:s3cret@127.0.0.1:1 -- true", "its own --store"),
+        ("run -- PASSWORD=s3cret true", "env NAME=VALUE"),
+        ("alert test webhook=http://127.0.0.1:1/s3cret", "'webhook=http://***'"),
+        ("lock list redis://:s3cret@127.0.0.1:1", "'redis://***'"),
+    ];
+    let lab = Lab::new();
+    for (words, named) in cases {
+        let mut heeler = Process::spawn(lab.program(&[HEELER]).args(words.split(' ')));
+        assert_ne!(status(&mut heeler), 0, "{words}");
+        assert_mentions(heeler.stderr(), named);
+        assert!(!heeler.stderr().contains("s3cret"), "{}", heeler.stderr());
+    }
+}
+
+#[test]
+fn a_config_file_gives_its_alerts_and_not_its_policies() {
+    let (lab, hook) = (Lab::new(), Recorder::start());
+    let policy = "worker_watchdog: {kill_timeout: 9s, actions: [{event: kill, custom: drain}]}";
+    let file = format!("watchdogs: {{{policy}}}\nalerts: [webhook: '{}']", hook.url("/"));
+    std::fs::write(lab.path("heeler.yaml"), file).unwrap();
+    assert_eq!(status(&mut lab.shell("--config heeler.yaml", "exit 3")), 3);
+    assert_eq!(words(&hook.requests()), ["failed"]);
 }
 
 #[test]

@@ -30,6 +30,24 @@ fn only_matching_lines_are_progress() {
     let mut heeler = lab.shell("--beat output:^done --grace 300ms --start-grace 30s", script);
     assert_eq!(status(&mut heeler), 124);
     assert_mentions(&lab.event("stall")["output"], "retrying");
+    assert!(!heeler.stderr().contains("no line matched"));
+}
+
+#[test]
+fn a_pattern_that_has_never_matched_is_pointed_out() {
+    let lab = Lab::new();
+    let script = "echo INFO done; sleep 300";
+    assert_eq!(status(&mut lab.shell("--beat output:^done --grace 2s", script)), 124);
+    assert_mentions(&lab.event("stall")["summary"], "no line matched");
+}
+
+#[test]
+fn output_lost_to_a_full_disk_is_no_success() {
+    let lab = Lab::new();
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let output = lab.heeler("--max-runtime 1m -- echo backup").stdout(full).output().unwrap();
+    assert_eq!(output.status.code(), Some(125));
+    assert_mentions(&lab.event("failed")["detail"], "stdout could not be written");
 }
 
 #[test]

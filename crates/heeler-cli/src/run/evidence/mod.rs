@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use heeler_inspect::{Cause, Diagnosis, Inspector, ThreadGroup};
 
-use super::beats::Pulse;
+use super::beats::{Pulse, Source};
 use super::guard::{Environment, Guard};
 use super::output::Output;
 use super::process::Process;
@@ -62,6 +62,7 @@ pub struct Witness {
     will_stop: bool,
     /// Whether running threads may be interrupted for their stacks.
     attach: bool,
+    awaits_pattern: bool,
 }
 
 impl Witness {
@@ -75,6 +76,7 @@ impl Witness {
             environment: station.plan.environment.clone(),
             will_stop,
             attach: will_stop || station.plan.attach,
+            awaits_pattern: matches!(station.plan.beats, Some((Source::Output(Some(_)), _))),
         }
     }
 
@@ -97,6 +99,12 @@ impl Witness {
         let mut summary = vec![diagnosis.summary().to_owned()];
         if was_held_up && self.output.is_held_up() {
             summary.push("heeler's own output is not being read".to_owned());
+        }
+        if self.awaits_pattern
+            && self.pulse.first_beat().is_none()
+            && !self.output.tail().is_empty()
+        {
+            summary.push("it has printed, but no line matched --beat".to_owned());
         }
         summary.extend(self.pulse.remark());
         let mut suspects = Vec::new();

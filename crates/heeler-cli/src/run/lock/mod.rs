@@ -4,6 +4,7 @@ mod errand;
 mod lease;
 mod timing;
 
+use std::io::{self, IsTerminal, Write};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
@@ -104,7 +105,11 @@ impl Turnstile {
                 News::Skipped(left) => {
                     let left = format_duration(left);
                     let detail = format_args!("has already succeeded, and may run again in {left}");
-                    station.emit(EventKind::Skipped, detail);
+                    let event = station.emit(EventKind::Skipped, detail);
+                    // Cron would mail the line, but a person would take silence for a run.
+                    if io::stderr().is_terminal() {
+                        let _ = writeln!(io::stderr(), "heeler: {}", event.headline());
+                    }
                     station.tell_ready();
                     break Ending::quiet(0);
                 }
@@ -122,7 +127,7 @@ impl Turnstile {
         self.was_lost = turn.lease.loss() != Some(Loss::Released);
     }
 
-    fn send_errand(&self, station: &Station) -> std::io::Result<Line> {
+    fn send_errand(&self, station: &Station) -> io::Result<Line> {
         let (teller, news) = mpsc::channel();
         let (parting, asked_to_part) = mpsc::channel();
         let (errand, postbox) = (self.errand.clone(), station.inbox.postbox().clone());

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use regex::bytes::Regex;
-use rustix::fs::fstat;
+use rustix::fs::{fstat, tell};
 use rustix::stdio::{stderr, stdout};
 use rustix::termios::isatty;
 
@@ -151,6 +151,12 @@ impl Output {
 
     pub fn dropped_bytes(&self) -> u64 {
         self.relays().map(Relay::dropped_bytes).sum()
+    }
+
+    /// Whether stdout has lost bytes that were meant for a file, and not for a reader that left.
+    pub fn has_spoilt_a_file(&self) -> bool {
+        let is_file = tell(stdout()).is_ok();
+        is_file && self.streams[0].as_ref().is_some_and(|stream| stream.relay.dropped_bytes() > 0)
     }
 
     fn relays(&self) -> impl Iterator<Item = &Relay> {
