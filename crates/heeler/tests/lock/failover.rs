@@ -58,6 +58,29 @@ fn clients_leave_a_master_that_sentinel_has_replaced_though_it_still_answers() {
 }
 
 #[test]
+fn a_master_with_neither_a_quorum_of_sentinels_nor_a_replica_neither_renews_nor_grants() {
+    let mut group = Sentinels::start();
+    let locks = client(&group.url());
+    let guard = locks.lock("job").acquire().unwrap();
+    group.replica.stop();
+    assert_survives(&guard, 2);
+    group.sentinel.query::<()>(&["SENTINEL", "SET", "main", "quorum", "2"]);
+    assert_eq!(guard.wait_for_loss(PATIENCE), Some(Loss::Unreachable));
+    assert_eq!(kind_of(locks.lock("new").acquire()), ErrorKind::NotReplicated);
+    assert!(!group.master.query::<bool>(&["EXISTS", "new"]));
+}
+
+#[test]
+fn without_sentinels_a_hold_lasts_while_a_replica_acknowledges() {
+    let mut group = Sentinels::start();
+    let guard = client(&group.url()).lock("job").acquire().unwrap();
+    group.sentinel.stop();
+    assert_survives(&guard, 2);
+    group.replica.freeze();
+    assert_eq!(guard.wait_for_loss(PATIENCE), Some(Loss::Unreachable));
+}
+
+#[test]
 fn a_hold_and_its_waiter_follow_a_slot_that_moves() {
     let cluster = Cluster::start_with(&Setup::redis(), 2);
     let guard = client(&cluster.url()).lock("job").acquire().unwrap();

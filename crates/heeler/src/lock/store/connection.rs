@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -28,6 +28,8 @@ pub struct Dialer {
     pub timeout: Duration,
     pub client_id: String,
     pub reporter: Arc<Reporter>,
+    /// No Sentinel with a quorum vouches for the master, so another may have replaced it unseen.
+    pub may_be_cut_off: AtomicBool,
     tls: Option<TlsConnector>,
     /// Connections that have broken. Each may have been a restart.
     breaks: AtomicU64,
@@ -46,7 +48,8 @@ impl Dialer {
     pub fn new(address: Address, timeout: Duration, reporter: Arc<Reporter>) -> Result<Self> {
         let tls = address.tls.as_ref().map(super::tls::connector).transpose()?;
         let client_id = uuid::Uuid::new_v4().to_string();
-        Ok(Self { address, timeout, client_id, reporter, tls, breaks: AtomicU64::new(0) })
+        let (may_be_cut_off, breaks) = Default::default();
+        Ok(Self { address, timeout, client_id, reporter, may_be_cut_off, tls, breaks })
     }
 
     pub fn is_cluster(&self) -> bool {

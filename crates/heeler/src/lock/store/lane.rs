@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -231,12 +232,16 @@ impl Worker {
         }
 
         let is_demoted = batch.iter().any(is_read_only);
-        let needs_replicas = |job: &Job| job.request.action.needs_replicas(&job.outcome);
+        // A master on the wrong side of a partition would renew for as long as that lasts.
+        let insists = dialer.may_be_cut_off.load(Relaxed);
+        let needs_replicas = |Job { request: Request { action, .. }, outcome, .. }: &Job| {
+            action.needs_replicas(outcome) || (insists && action.extends(outcome))
+        };
         for job in batch.extract_if(.., |job| !needs_replicas(job)) {
             answer(lane, job, sent, server);
         }
         if !batch.is_empty() {
-            let mut replicated = pin!(live.replicate(sent, dialer));
+            let mut replicated = pin!(live.replicate(sent, insists, dialer));
             let is_replicated = loop {
                 tokio::select! {
                     biased;
@@ -268,7 +273,7 @@ fn is_read_only(job: &Job) -> bool {
 }
 
 fn not_replicated(node: &Node) -> Error {
-    let fault = format_args!("no replica of {node} acknowledged within {REPLICA_WAIT:?}");
+    let fault = format_args!("no replica of {node} acknowledged");
     Error::new(ErrorKind::NotReplicated, fault)
 }
 

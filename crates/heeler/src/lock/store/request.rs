@@ -81,6 +81,12 @@ impl Action {
         }
     }
 
+    /// Whether `outcome` gives a hold more time.
+    pub fn extends(&self, outcome: &redis::Value) -> bool {
+        matches!(self, Self::Renew { millis: 1.., .. } | Self::Recount { millis: 1.., .. })
+            && *outcome == redis::Value::Nil
+    }
+
     /// Whether `outcome` is of a write that must survive a failover.
     pub fn needs_replicas(&self, outcome: &redis::Value) -> bool {
         matches!(

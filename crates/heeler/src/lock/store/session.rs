@@ -95,13 +95,15 @@ impl Session {
         runs.collect()
     }
 
-    /// Whether a replica has everything written on this connection, or there is none to ask.
-    pub async fn replicate(&mut self, now: Moment, dialer: &Dialer) -> Result<bool> {
+    /// Whether a replica has everything written on this connection, or there is no way to ask.
+    ///
+    /// Having no replica passes too, unless the caller `insists`.
+    pub async fn replicate(&mut self, now: Moment, insists: bool, dialer: &Dialer) -> Result<bool> {
         if now >= self.recount_replicas_at {
             self.count_replicas(now, dialer).await?;
         }
         if self.replicas == 0 {
-            return Ok(true);
+            return Ok(!insists || self.recount_replicas_at == Moment::NEVER);
         }
         let millis = REPLICA_WAIT.as_millis() as u64;
         match self.connection.call(cmd("WAIT").arg(self.replicas).arg(millis)).await? {

@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -28,6 +29,15 @@ const LEAST_PAUSE: Duration = Duration::from_millis(50);
 
 /// The master of each run of slots, by its last slot, in order.
 type Masters = Vec<(u16, Node)>;
+
+/// What one Sentinel says. The greatest is the best informed.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Word {
+    epoch: u64,
+    /// It sees a majority of the Sentinels, so no failover can happen behind its back.
+    has_quorum: bool,
+    master: Node,
+}
 
 #[derive(Default)]
 struct View {
@@ -108,7 +118,10 @@ impl Topology {
             let (found, poll) = match &self.dialer.address.layout {
                 Layout::Standalone => return,
                 Layout::Sentinel { master } => {
-                    (self.ask_sentinels(master, &mut sentinels).await, SENTINEL_POLL)
+                    let word = self.ask_sentinels(master, &mut sentinels).await;
+                    let has_quorum = word.as_ref().is_ok_and(|word| word.has_quorum);
+                    self.dialer.may_be_cut_off.store(!has_quorum, Relaxed);
+                    (word.map(|word| sole(word.master)), SENTINEL_POLL)
                 }
                 Layout::Cluster { .. } => (self.ask_cluster(&mut members).await, CLUSTER_POLL),
             };
@@ -130,7 +143,7 @@ impl Topology {
     }
 
     /// Believes the Sentinel with the newest configuration, since one may be cut off.
-    async fn ask_sentinels(&self, name: &str, links: &mut [Option<Connection>]) -> Result<Masters> {
+    async fn ask_sentinels(&self, name: &str, links: &mut [Option<Connection>]) -> Result<Word> {
         let sentinels = self.dialer.address.seeds.iter().zip(links);
         let mut answers: FuturesUnordered<_> = sentinels
             .map(|(node, link)| self.dialer.in_time(node, self.ask_sentinel(node, link, name)))
@@ -145,7 +158,7 @@ impl Topology {
                         }
                     };
                     let _ = timeout(SENTINEL_STRAGGLE, stragglers).await;
-                    return Ok(sole(newest.1));
+                    return Ok(newest);
                 }
                 Err(error) => failure = most_telling(failure, error),
             }
@@ -158,7 +171,7 @@ impl Topology {
         sentinel: &Node,
         link: &mut Option<Connection>,
         name: &str,
-    ) -> Result<(u64, Node)> {
+    ) -> Result<Word> {
         // Put back only after a full exchange, so that no late answer is taken for a new one.
         let mut connection = match link.take() {
             Some(connection) => connection,
@@ -174,8 +187,10 @@ impl Topology {
         let details = connection.call(cmd("SENTINEL").arg("MASTER").arg(name)).await?;
         let details: HashMap<String, String> = decode(details).unwrap_or_default();
         let epoch = details.get("config-epoch").and_then(|epoch| epoch.parse().ok());
+        let quorum = connection.call(cmd("SENTINEL").arg("CKQUORUM").arg(name)).await?;
+        let has_quorum = !matches!(quorum, Value::ServerError(error) if error.code() == "NOQUORUM");
         *link = Some(connection);
-        Ok((epoch.unwrap_or(0), Node { host: host.into(), port }))
+        Ok(Word { epoch: epoch.unwrap_or(0), has_quorum, master: Node { host: host.into(), port } })
     }
 
     /// Asks the seeds and the `members` last heard of, a few at a time.
