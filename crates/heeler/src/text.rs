@@ -33,6 +33,15 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     if trimmed.contains(|c: char| c.is_ascii_uppercase()) {
         return Err(refuse(&"units are lower case"));
     }
+    // The parser panics where terms add up to just past the longest `Duration`.
+    let is_vast = |term: &[u8]| {
+        let length = humantime::parse_duration(&String::from_utf8_lossy(term));
+        length.is_ok_and(|length| length.as_secs() > u32::MAX.into())
+    };
+    let in_one_term = |a: &u8, b: &u8| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic();
+    if trimmed.as_bytes().chunk_by(in_one_term).any(is_vast) {
+        return Err(refuse(&"it is too long; the most is 366d"));
+    }
     let duration = humantime::parse_duration(trimmed).map_err(|error| match error {
         humantime::DurationError::UnknownUnit { unit, .. } if unit.is_empty() => {
             refuse(&"it has no unit")
@@ -145,6 +154,7 @@ mod tests {
             ("0.0005s", "the duration is 500µs, but must be from 1ms to 366d"),
             ("9999d", "must be from 1ms to 366d"),
             ("99999999999999999999999s", "too long"),
+            ("18446744073709551615s 1000ms", "too long"),
             ("", "is not a duration"),
         ] {
             let error = parse_duration(text).unwrap_err().to_string();
