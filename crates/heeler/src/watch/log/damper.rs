@@ -54,7 +54,7 @@ impl Damper {
             self.open.remove(watch) || (!unseen && self.has_room(kind, watch, now))
         } else {
             let admitted = self.has_room(kind, watch, now);
-            if kind.is_alarm() || kind == EventKind::Miss {
+            if kind.is_alarm() || matches!(kind, EventKind::Miss | EventKind::StillStalled) {
                 let names = if admitted { &mut self.open } else { &mut self.unseen };
                 if names.len() == MAX_REMEMBERED {
                     names.clear();
@@ -98,7 +98,7 @@ impl Damper {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::EventKind::{Miss, Recovered, Stall};
+    use crate::EventKind::{Miss, Recovered, Stall, StillStalled};
 
     #[test]
     fn an_hour_of_flapping_makes_a_few_reports_each_with_its_recovery() {
@@ -123,6 +123,16 @@ mod tests {
         let names = (0..10_000).map(|number| Arc::from(number.to_string()));
         assert_eq!(names.filter(|name| damper.admits(Miss, name, now)).count(), 100);
         assert!(damper.admits(Stall, &"9999".into(), now));
+    }
+
+    #[test]
+    fn a_stall_that_only_a_reminder_showed_has_its_recovery_shown() {
+        let (now, name) = (Instant::now(), Arc::from("orders"));
+        let mut damper = Damper::new(now);
+        while damper.admits(Stall, &name, now) {
+            damper.admits(Recovered, &name, now);
+        }
+        assert!(damper.admits(StillStalled, &name, now) && damper.admits(Recovered, &name, now));
     }
 
     #[test]
