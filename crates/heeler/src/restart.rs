@@ -60,6 +60,11 @@ impl Budget {
         Self { restarts, window, spent: VecDeque::new() }
     }
 
+    /// Refuses a window so short that the budget could never be spent.
+    pub(crate) fn check(&self) -> Result<()> {
+        check_duration("the budget's window", self.window).map(drop)
+    }
+
     /// Takes one restart, unless the budget is spent.
     pub fn try_spend(&mut self, now: Instant) -> bool {
         while self.spent.front().is_some_and(|&then| now.duration_since(then) >= self.window) {
@@ -88,7 +93,8 @@ impl FromStr for Budget {
             || Error::new(format_args!("{text:?} is not a budget; write COUNT/TIME, as in 5/10m"));
         let (restarts, window) = text.split_once('/').ok_or_else(refuse)?;
         let restarts = restarts.trim().parse().map_err(|_| refuse())?;
-        Ok(Self::new(restarts, check_duration("the budget's window", parse_duration(window)?)?))
+        let budget = Self::new(restarts, parse_duration(window)?);
+        budget.check().map(|()| budget)
     }
 }
 

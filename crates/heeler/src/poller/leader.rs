@@ -8,7 +8,7 @@ use crate::lock::blocking::Guard;
 use crate::lock::{Cancel, ErrorKind, Hold};
 use crate::restart::Backoff;
 use crate::watch::lock;
-use crate::{EventKind, TaskWatch};
+use crate::{Event, EventKind, TaskWatch};
 
 /// After a stall, a standby that is waiting gets this long to take the lock first.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -17,6 +17,8 @@ const HEAD_START: Duration = Duration::from_millis(500);
 pub(super) struct Leader {
     pub cancel: Cancel,
     guard: Option<Guard>,
+    /// An alert about the loss may be open, under the lock's name.
+    was_lost: bool,
 }
 
 impl Leader {
@@ -30,17 +32,16 @@ impl Supervisor {
     /// it may be that nobody is doing the work.
     pub fn take_lead(&mut self, watch: &TaskWatch) -> ControlFlow<ShiftEnd> {
         let Some(wanted) = self.settings.lock.clone() else { return Continue(()) };
-        let wanted = wanted.fenced().bound_to(watch).wait_out_failover();
+        let wanted = wanted.fenced().bound_to(watch).wait_out_failover().wait(Duration::MAX);
         let wanted = wanted.cancel_on(&self.leader.cancel).blocking();
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
-        let mut store_failed = false;
         loop {
             self.rest(Duration::ZERO)?;
             let attempt = wanted.try_acquire().transpose().unwrap_or_else(|| {
-                self.emit(
-                    EventKind::Standby,
-                    format_args!("waits for the lock {:?}", wanted.name()),
-                );
+                let name = wanted.name();
+                let subject = if self.leader.was_lost { name } else { &self.settings.name };
+                let event = Event::new(EventKind::Standby, subject);
+                self.dog.emit(event.with_detail(format_args!("waits for the lock {name:?}")));
                 self.status.clear_failures();
                 let _idle = watch.idle();
                 lock(&self.status.stats).standby = true;
@@ -50,10 +51,6 @@ impl Supervisor {
             });
             match attempt {
                 Ok(guard) => {
-                    if store_failed {
-                        self.status.clear_failures();
-                        watch.as_ref().beat_at(self.settings.place);
-                    }
                     self.leader.guard = Some(guard);
                     self.emit(EventKind::LockAcquired, "leads");
                     return Continue(());
@@ -61,11 +58,7 @@ impl Supervisor {
                 Err(error) if error.kind() == ErrorKind::Cancelled => {
                     return Break(ShiftEnd::Stopped);
                 }
-                Err(error) if error.kind() == ErrorKind::Busy => {}
-                Err(error) => {
-                    store_failed = true;
-                    self.status.fail(format!("cannot take the lock: {error}"));
-                }
+                Err(error) => self.status.fail(format!("cannot take the lock: {error}")),
             }
             self.rest(backoff.next_delay())?;
         }
@@ -82,7 +75,10 @@ impl Supervisor {
 
     pub fn step_down(&mut self) {
         let Some(guard) = self.leader.guard.take() else { return };
-        match guard.release() {
+        let released = guard.release();
+        self.leader.was_lost =
+            released.as_ref().is_err_and(|error| error.kind() == ErrorKind::Lost);
+        match released {
             Ok(()) => self.emit(EventKind::LockReleased, "no longer leads"),
             Err(error) => self.emit(EventKind::Warning, format_args!("no longer leads: {error}")),
         }

@@ -126,7 +126,7 @@ impl Poller {
     }
 
     /// Runs rounds only while holding `lock`, which is fenced and bound to the loop's progress.
-    /// Other instances stand by as healthy.
+    /// Other instances stand by as healthy, without limit.
     #[cfg(feature = "lock")]
     pub fn lock(mut self, lock: crate::lock::Lock) -> Self {
         self.lock = Some(lock);
@@ -136,6 +136,7 @@ impl Poller {
     fn check(&self) -> Result<()> {
         check_duration("the period", self.period)?;
         check_duration("the stop timeout", self.stop_timeout)?;
+        self.budget.check()?;
         if check_duration("the grace period", self.grace)? <= self.period {
             let (grace, period) = (Brief(self.grace), Brief(self.period));
             return Err(Error::new(format_args!(

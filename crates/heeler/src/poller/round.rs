@@ -57,9 +57,6 @@ pub(super) enum Outcome {
     Success,
     Error(String),
     Panic(String),
-    /// It was cut short because the lock was lost.
-    #[cfg(all(feature = "lock", feature = "tokio"))]
-    Interrupted,
     /// It was dropped: cancelled by the poller, or its thread or runtime has gone.
     Dropped,
 }

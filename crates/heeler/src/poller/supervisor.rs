@@ -1,8 +1,7 @@
 //! The logic of a poller, whatever runs its rounds.
 //!
-//! A poller's life is a series of shifts. Each has its own watch and, with a lock, its own hold.
-//! A shift that ends in a stall abandons its watch, so the incident stays open until a later shift
-//! makes progress.
+//! A poller's life is a series of shifts. With a lock, each has its own hold. A shift that ends in
+//! a stall abandons its watch, so the incident stays open until a later shift makes progress.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,14 +13,16 @@ use super::cadence::Cadence;
 use super::round::{Job, Outcome, Round, Runner, Whereabouts};
 use super::status::{Lookout, Status};
 use super::{OnStall, Poller};
-use crate::stats::Source;
-use crate::watch::lock;
+use crate::stats::{Breaker, Source};
+use crate::text::truncate;
+use crate::watch::{MAX_NAME_BYTES, lock};
 use crate::{Error, Event, EventKind, Result, TaskWatch, Watchdog};
 
 /// Rounds that were given up on and still have not ended. Each may hold a thread.
 const MAX_LEFT_BEHIND: usize = 16;
 /// How often a leader looks at its hold. Rounds do not depend on this: they ask the hold itself.
 const HOLD_CHECK: Duration = Duration::from_millis(100);
+const RETRY_SUFFIX: &str = " (retry)";
 
 pub(super) enum Signal {
     Done(u64, Outcome),
@@ -88,7 +89,7 @@ impl Supervisor {
     ) -> Result<Stopper> {
         let attempt = format!("cannot start the poller {:?}", settings.name);
         settings.check().map_err(|error| error.context(&attempt))?;
-        let (dog, (started, outcome)) = (dog.clone(), mpsc::sync_channel(1));
+        let (dog, (started, outcome)) = (dog.detached(), mpsc::sync_channel(1));
         // Made on its own thread, because a blocking guard stays on the thread that took it.
         let supervise = move || {
             let mut supervisor = Self::new(settings, dog, Box::new(runner));
@@ -141,22 +142,32 @@ impl Supervisor {
             let stalled = watch.as_ref().is_stalled();
             // Ending the watch also ends the renewal of its lock.
             match &end {
-                ShiftEnd::Over if stalled || self.status.is_failing() => watch.abandon(),
-                ShiftEnd::Over | ShiftEnd::Stopped => watch.finish(),
+                // Only the lock is gone. A fresh watch would forgive the silence so far.
+                ShiftEnd::Over if !stalled && self.flight.is_none() => {
+                    self.status.fail_unless_failing("the lock was lost");
+                    self.step_down();
+                    continue;
+                }
+                ShiftEnd::Over => watch.abandon(),
+                ShiftEnd::Stopped => watch.finish(),
                 // Left unfinished, so that liveness probes fail.
                 ShiftEnd::Fault(error) => {
-                    self.emit(EventKind::GaveUp, error);
+                    self.status.fault.get_or_init(|| error.clone());
                     drop(watch);
                 }
             }
             self.dismiss_round();
             // Whoever waits for the poller to end is not kept waiting for a stuck round.
-            if self.flight.is_none() || matches!(end, ShiftEnd::Over) {
+            while matches!(end, ShiftEnd::Over) && self.stop_by.is_none() && self.may_be_writing() {
+                self.wait_for_round();
+            }
+            if !self.may_be_writing() {
                 self.outlast_round();
             }
             match end {
                 ShiftEnd::Stopped => return Ok(()),
                 ShiftEnd::Fault(error) => {
+                    self.dog.flush_before_exit();
                     return Err(Error::new(format_args!(
                         "the poller {:?} {error}",
                         self.settings.name
@@ -174,6 +185,11 @@ impl Supervisor {
     fn shift(&mut self, watch: &TaskWatch) -> ControlFlow<ShiftEnd, std::convert::Infallible> {
         #[cfg(feature = "lock")]
         self.take_lead(watch)?;
+        // The watch may stall before the probe is due, and could then not show that it hangs.
+        if self.cadence.breaker(false) == Breaker::Open {
+            self.status
+                .fail_unless_failing("earlier rounds hung or failed, and opened the breaker");
+        }
         loop {
             let now = Instant::now();
             if self.stop_by.is_some_and(|limit| self.flight.is_none() || now >= limit) {
@@ -223,20 +239,20 @@ impl Supervisor {
     #[cfg(feature = "lock")]
     pub fn rest(&mut self, length: Duration) -> ControlFlow<ShiftEnd> {
         let until = Instant::now() + length;
-        loop {
+        while self.stop_by.is_none() {
             self.next_signal(Some(until));
-            if self.stop_by.is_some() {
-                return Break(ShiftEnd::Stopped);
-            } else if Instant::now() >= until {
+            if self.stop_by.is_none() && Instant::now() >= until {
                 return Continue(());
             }
         }
+        Break(ShiftEnd::Stopped)
     }
 
     fn start_round(&mut self, watch: &TaskWatch) {
         // Beats part-way through rounds that keep failing must not hide the failure for ever.
         let muted = self.failing_since.is_some_and(|since| since.elapsed() >= self.settings.grace);
-        let name = self.status.is_failing().then(|| format!("{} (retry)", self.settings.name));
+        let stem = truncate(&self.settings.name, MAX_NAME_BYTES - RETRY_SUFFIX.len());
+        let name = self.status.is_failing().then(|| stem.to_owned() + RETRY_SUFFIX);
         let retry_watch = name.and_then(|name| self.watch_as(&name, None).ok());
         let watches = [(!muted).then_some(watch), retry_watch.as_ref()];
         let round = Round {
@@ -276,8 +292,6 @@ impl Supervisor {
                 stats.panics += 1;
                 format!("panicked: {message}")
             }
-            #[cfg(all(feature = "lock", feature = "tokio"))]
-            Outcome::Interrupted => return Break(ShiftEnd::Over),
             Outcome::Dropped => {
                 return Break(ShiftEnd::Fault(Error::new("has no thread or runtime to run on")));
             }
@@ -310,6 +324,8 @@ impl Supervisor {
                     return Break(ShiftEnd::Fault(Error::new(fault)));
                 }
                 self.emit(EventKind::GaveUp, fault);
+                // A kill passes on no event that is still queued.
+                self.dog.flush_before_exit();
                 hung.condemn();
             }
         }
@@ -330,10 +346,14 @@ impl Supervisor {
         }
     }
 
-    /// Keeps the lock until a dismissed round has really ended or the lease has, since the round
-    /// may have only just checked it.
+    /// Whether a dismissed round may have only just found the lock held.
+    fn may_be_writing(&self) -> bool {
+        self.flight.is_some() && self.is_leading()
+    }
+
+    /// Keeps the lock until a dismissed round has really ended or the lease has.
     fn outlast_round(&mut self) {
-        while self.flight.is_some() && self.is_leading() {
+        while self.may_be_writing() {
             self.wait_for_round();
         }
         self.left_behind += usize::from(self.flight.is_some());

@@ -64,7 +64,8 @@ where
         let task = self.runtime.spawn(async move {
             #[cfg(feature = "lock")]
             if let Some(hold) = job.round.hold.clone() {
-                job.outcome = hold.while_held(work).await.unwrap_or(Outcome::Interrupted);
+                let lost = |loss| Outcome::Error(format!("the lock was lost: {loss}"));
+                job.outcome = hold.while_held(work).await.unwrap_or_else(lost);
                 return drop(job);
             }
             job.outcome = work.await;

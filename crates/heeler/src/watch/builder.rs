@@ -117,7 +117,7 @@ impl Builder {
             hub.emit(Event::new(EventKind::Warning, "").with_detail(warning));
         }
         let loop_stats = self.config.loop_stats;
-        Ok(Watchdog(Arc::new(Shared { hub, groups, loop_stats, flush_timeout })))
+        Ok(Watchdog::new(Shared { hub, groups, loop_stats, flush_timeout }))
     }
 }
 

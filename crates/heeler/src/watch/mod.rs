@@ -46,7 +46,7 @@ pub(crate) use diagnose::Exam;
 pub(crate) use group::{DEFAULT_GROUP, MAIN_GROUP, WORKER_GROUP};
 pub(crate) use hub::{Hub, Listener};
 pub(crate) use slot::{Pulse, Subject};
-
+pub(crate) use watch_builder::MAX_NAME_BYTES;
 pub(crate) use worker::spawn;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

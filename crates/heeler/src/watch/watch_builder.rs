@@ -11,7 +11,7 @@ use super::{DEFAULT_GROUP, TaskWatch, Watch, Watchdog};
 use crate::text::{check_duration, truncate};
 use crate::{Error, Result};
 
-const MAX_NAME_BYTES: usize = 1024;
+pub(crate) const MAX_NAME_BYTES: usize = 1024;
 
 /// The options of one watch, from [`Watchdog::watch_builder`]. It needs a grace period or a group.
 ///

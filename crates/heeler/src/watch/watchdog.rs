@@ -18,7 +18,14 @@ const ANSWER_TIME: Duration = Duration::from_secs(1);
 /// Dropping the last handle waits briefly for pending reports and alerts. Live watches stay
 /// watched, and the threads end with the last of them.
 #[derive(Clone)]
-pub struct Watchdog(pub(super) Arc<Shared>);
+pub struct Watchdog {
+    shared: Arc<Shared>,
+    /// Absent from the handles of heeler's own threads.
+    _farewell: Option<Arc<Farewell>>,
+}
+
+/// Flushes when the application's last handle goes, as the process may be about to end.
+struct Farewell(Arc<Shared>);
 
 pub(super) struct Shared {
     pub hub: Hub,
@@ -28,6 +35,11 @@ pub(super) struct Shared {
 }
 
 impl Watchdog {
+    pub(super) fn new(shared: Shared) -> Self {
+        let shared = Arc::new(shared);
+        Self { _farewell: Some(Arc::new(Farewell(shared.clone()))), shared }
+    }
+
     /// Starts a watchdog with the default settings, which reports to stderr.
     pub fn start() -> Result<Self> {
         Self::builder().start()
@@ -69,28 +81,28 @@ impl Watchdog {
 
     /// Sends an event of your own to the reports, callbacks and alerts. It never blocks.
     pub fn emit(&self, event: Event) {
-        self.0.hub.emit(event);
+        self.shared.hub.emit(event);
     }
 
     /// Waits up to `limit` for events so far to be reported and alerts to be sent.
     ///
     /// Call it before [`std::process::exit`], which drops nothing.
     pub fn flush(&self, limit: Duration) {
-        self.0.flush(limit);
+        self.shared.flush(limit);
     }
 
     /// Whether anything is stalled, dead or still starting. It waits on no application thread.
     pub fn health(&self) -> Health {
         let silent = || Health { scanner_silent: true, ..Health::default() };
-        self.0.ask(Message::Health, ANSWER_TIME).unwrap_or_else(silent)
+        self.shared.ask(Message::Health, ANSWER_TIME).unwrap_or_else(silent)
     }
 
     /// All statistics, as they stand now.
     pub fn snapshot(&self) -> Snapshot {
-        let (now, slots) = self.0.ask(Message::List, ANSWER_TIME).unwrap_or_default();
+        let (now, slots) = self.shared.ask(Message::List, ANSWER_TIME).unwrap_or_default();
         let listed = slots.iter().map(|slot| (slot.ended().is_some(), slot.stats(now)));
         let listed = listed.filter(|(ended, watch)| !ended || watch.state == WatchState::Dead);
-        let groups = self.0.groups.iter().map(|group| {
+        let groups = self.shared.groups.iter().map(|group| {
             let members = slots.iter().filter(|slot| Arc::ptr_eq(&slot.group, group));
             group.stats(members.filter(|slot| slot.ended().is_none()).count() as u64)
         });
@@ -99,7 +111,7 @@ impl Watchdog {
             groups: groups.collect(),
             ..Snapshot::default()
         };
-        self.0.hub.report(&mut snapshot);
+        self.shared.hub.report(&mut snapshot);
         snapshot
     }
 
@@ -108,22 +120,32 @@ impl Watchdog {
         Ok(&self.group(group)?.policy)
     }
 
+    /// A handle for a thread that may outlive `main`'s own, and so must not put off its flush.
+    pub(crate) fn detached(&self) -> Self {
+        Self { shared: self.shared.clone(), _farewell: None }
+    }
+
+    /// Flushes for as long as dropping the last handle does.
+    pub(crate) fn flush_before_exit(&self) {
+        self.flush(self.shared.flush_timeout);
+    }
+
     pub(crate) fn hub(&self) -> &Hub {
-        &self.0.hub
+        &self.shared.hub
     }
 
     pub(crate) fn add_source(&self, source: Weak<dyn Source>) {
-        self.0.hub.add_source(source);
+        self.shared.hub.add_source(source);
     }
 
     /// Whether event loops record histograms.
     pub(crate) fn records_loop_stats(&self) -> bool {
-        self.0.loop_stats
+        self.shared.loop_stats
     }
 
     pub(super) fn group(&self, name: &str) -> Result<&Arc<Group>> {
-        self.0.groups.iter().find(|group| &*group.name == name).ok_or_else(|| {
-            let known: Vec<_> = self.0.groups.iter().map(|group| &*group.name).collect();
+        self.shared.groups.iter().find(|group| &*group.name == name).ok_or_else(|| {
+            let known: Vec<_> = self.shared.groups.iter().map(|group| &*group.name).collect();
             Error::new(format_args!("there is no group {name:?}, only {}", known.join(", ")))
         })
     }
@@ -154,9 +176,14 @@ impl Shared {
     }
 }
 
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        self.0.flush(self.0.flush_timeout);
+    }
+}
+
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.flush(self.flush_timeout);
         self.hub.inbox.send(Message::Close);
     }
 }

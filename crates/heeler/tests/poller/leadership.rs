@@ -5,9 +5,9 @@ use std::time::Instant;
 use heeler::Cause;
 use heeler::EventKind::*;
 use heeler::lock::Locks;
-use heeler::poller::{Poller, PollerThread, Round};
+use heeler::poller::{OnStall, Poller, PollerThread, Round};
 use testkit::redis::Server;
-use testkit::{ms, wait_for, wait_until};
+use testkit::{PATIENCE, ms, wait_for, wait_until};
 
 use crate::{Instance, Outcome, hang_for_ever};
 
@@ -156,4 +156,39 @@ fn an_async_round_is_cancelled_when_the_lock_is_lost() {
     instance.wait(LockLost);
     instance.wait(Standby);
     assert_eq!(Arc::strong_count(&alive), 1);
+}
+
+#[test]
+fn a_leader_that_always_loses_its_lock_before_a_round_ends_is_failing() {
+    let (server, instance) = (Server::start(), Instance::start());
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _context = runtime.enter();
+    let lock = Locks::builder(server.url()).build().unwrap().lock("orders").expire_after(ms(200));
+    let poller = Poller::new("orders", ms(20)).grace(ms(1500)).lock(lock);
+    poller.spawn_task(&instance.dog, |_| std::future::pending::<Outcome>()).unwrap();
+    assert_eq!(instance.wait(Stall).diagnosis().unwrap().cause(), Cause::Failing);
+}
+
+#[test]
+fn a_standby_stays_healthy_though_its_lock_has_a_wait_limit() {
+    let (server, instance) = (Server::start(), Instance::start());
+    server.query::<()>(&["HSET", "orders", "another-host", "1"]);
+    let lock = Locks::builder(server.url()).build().unwrap().lock("orders").wait(ms(0));
+    let poller = Poller::new("orders", ms(20)).grace(ms(600)).lock(lock);
+    let poller = poller.spawn(&instance.dog, |_| Outcome::Ok(())).unwrap();
+    instance.wait(Standby);
+    std::thread::sleep(ms(1000));
+    assert_eq!([Standby, Stall].map(|kind| instance.count(kind)), [1, 0]);
+    poller.stop().unwrap();
+}
+
+#[test]
+fn a_stop_does_not_wait_for_the_lease_of_a_thread_left_behind() {
+    let (server, instance) = (Server::start(), Instance::start());
+    let lock = Locks::builder(server.url()).build().unwrap().lock("orders").lease(2 * PATIENCE);
+    let poller = Poller::new("orders", ms(20)).grace(ms(600)).lock(lock).on_stall(OnStall::Restart);
+    let poller = poller.spawn_with(&instance.dog, || |_: &Round| hang_for_ever()).unwrap();
+    instance.wait(Restarting);
+    poller.stop().unwrap();
+    assert!(server.query::<i64>(&["PTTL", "orders"]) > PATIENCE.as_millis() as i64);
 }

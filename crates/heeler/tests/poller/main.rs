@@ -1,5 +1,7 @@
 //! Pollers on real threads, a real runtime and a real Redis.
 
+#[cfg(all(feature = "alerts", feature = "lock"))]
+mod alerts;
 #[cfg(all(feature = "lock", feature = "tokio"))]
 mod leadership;
 #[cfg(feature = "tokio")]

@@ -135,6 +135,42 @@ fn the_end_of_the_restart_budget_escalates() {
 }
 
 #[test]
+fn a_round_that_hangs_behind_an_open_breaker_is_restarted_too() {
+    let instance = Instance::start();
+    let poller = poller()
+        .grace(ms(60))
+        .breaker(1, ms(300))
+        .on_stall(OnStall::Restart)
+        .restart_budget(Budget::new(1, 10 * PATIENCE));
+    poller.spawn_with(&instance.dog, || |_: &Round| hang_for_ever()).unwrap();
+    instance.wait(GaveUp);
+}
+
+#[test]
+fn a_poller_with_the_longest_name_tells_a_hung_retry_from_a_failure() {
+    let instance = Instance::start();
+    let mut first = true;
+    let round = move |_: &Round| {
+        if std::mem::take(&mut first) { Err("once".into()) } else { hang_for_ever() }
+    };
+    Poller::new("n".repeat(1024), ms(20)).spawn(&instance.dog, round).unwrap();
+    instance.events.wait("the retry", |event| event.watch().ends_with("n (retry)"));
+}
+
+#[test]
+fn giving_up_can_end_the_process() {
+    let mut child = in_child(|| {
+        setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+        let dog = Watchdog::start().unwrap();
+        let poller = poller().on_stall(OnStall::Restart).restart_budget(Budget::new(0, PATIENCE));
+        let poller = poller.abort_on_give_up().spawn_with(&dog, || |_: &Round| hang_for_ever());
+        poller.unwrap().join().unwrap();
+    });
+    assert_eq!(child.wait().signal(), Some(Signal::ABORT.as_raw()));
+    assert!(child.stderr().contains("heeler: gave_up: \"orders\""), "{}", child.stderr());
+}
+
+#[test]
 fn a_hang_can_end_the_process() {
     let mut child = in_child(|| {
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
@@ -156,6 +192,7 @@ fn settings_that_cannot_work_are_refused() {
         (Poller::new("", ms(10)), "a name must have"),
         (poller().grace(ms(20)), "the grace period (20ms) must be longer than the period (20ms)"),
         (poller().breaker(0, ms(10)), "at least 1 failure"),
+        (poller().restart_budget(Budget::new(5, ms(0))), "the budget's window is 0s"),
         (poller().on_stall(OnStall::Restart), "start it with spawn_with"),
     ] {
         let error = poller.spawn(&dog, |_| Outcome::Ok(())).unwrap_err().to_string();
