@@ -221,8 +221,10 @@ impl Ledger {
     /// Gives up on the first item. If that would leave trouble untold for good, its alert goes to
     /// the back of the queue: the outage that hid it may well be what caused it.
     pub fn expire_first(&mut self, now: Instant) {
+        // An alert that is calm but still held counts too, since a relapse would not be sent.
+        self.resolve_due(now);
         if let Some(Item { subject: Subject::Alert { id, stage, .. }, .. }) = self.queue.front()
-            && let Some(entry) = self.entries.get(id).filter(|entry| entry.troubled > 0)
+            && let Some(entry) = self.entries.get(id).filter(|entry| !entry.resolved)
             && !self.queue.iter().skip(1).any(|later| later.is(*id, Stage::Escalated))
         {
             let again = item(*id, *stage, &entry.latest.0, now);

@@ -263,6 +263,31 @@ fn after_a_long_outage_only_what_is_still_wrong_is_told() {
 }
 
 #[test]
+fn seeded_outages_never_hide_a_flapping_watch_that_ends_up_stalled() {
+    for seed in 0..testkit::rounds(100) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        fastrand::seed(seed);
+        let mut world = World::webhook();
+        for id in 0..3 {
+            world.hear(Stall, "orders", id);
+            world.hear(Recovered, "orders", id);
+            world.pass(10 * SECOND);
+        }
+        world.go_down();
+        for id in 3..random.u64(4..400) {
+            world.hear(Stall, "orders", id);
+            world.pass(SECOND * random.u32(..5));
+            world.hear(Recovered, "orders", id);
+            world.pass(SECOND * random.u32(..14));
+        }
+        world.hear(Stall, "orders", 400);
+        world.answer = Box::new(|| Ok(()));
+        world.pass(HOUR);
+        assert_ne!(world.delivered.last().unwrap().stage, Stage::Resolved, "seed {seed}");
+    }
+}
+
+#[test]
 fn retry_after_is_obeyed_even_by_a_flush() {
     let mut world = World::webhook();
     let mut wait = Some(MINUTE);
