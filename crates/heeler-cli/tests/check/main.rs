@@ -146,6 +146,12 @@ fn named_groups_own_actions_and_secrets_load_and_the_secrets_stay_hidden() {
 }
 
 #[test]
+fn a_routing_key_may_be_all_digits() {
+    let settings = settings_of(format!("alerts:\n- pagerduty: {}\n", "12".repeat(16)));
+    assert_eq!(settings.unwrap()["alerts"], json!(["pagerduty"]));
+}
+
+#[test]
 fn files_past_the_limits_are_refused() {
     let levels = (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)));
     let bomb = format!("a0: &a0 [x]\n{}", levels.collect::<String>());

@@ -97,7 +97,12 @@ impl Target {
     /// An option that may be `env:VAR` or `@FILE`.
     pub fn secret(&mut self, name: &'static str) -> Result<Option<String>> {
         let Some(source) = self.option(name)? else { return Ok(None) };
-        let secret = Secret::resolve(&source).map_err(|error| in_option(name, error))?;
+        // A password that merely starts with `@` must not be quoted as a file's name.
+        let may_be_literal = source.starts_with('@') && !source.contains('/');
+        let secret = Secret::resolve(&source).map_err(|error| match may_be_literal {
+            true => fault(name, "starts with `@`, but names no readable file that holds a value"),
+            false => in_option(name, error),
+        })?;
         self.variables.extend(secret.variable().map(str::to_owned));
         self.secrets.push(secret.expose().to_owned());
         Ok(Some(secret.expose().to_owned()))

@@ -181,6 +181,8 @@ impl<'de> Visitor<'de> for AnyValue {
     }
 
     scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+    // Serde's own refusal would quote the number, which may be a routing key.
+    scalars!(visit_i128: i128, visit_u128: u128);
 
     fn visit_unit<E>(self) -> Result<Value, E> {
         Ok(Value::Null)

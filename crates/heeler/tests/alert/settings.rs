@@ -26,6 +26,8 @@ fn a_bad_sink_is_refused_with_its_fault_and_without_its_secret() {
             "\"tokn\" is not an option; the options are ca, ",
         ),
         ("webhook=http://localhost/#token=s3cret%0Aa", "a header cannot"),
+        ("webhook=http://a@localhost/#password=@s3cret", "`password` starts with `@`"),
+        ("webhook=http://localhost/#token=@/no/such/file", "cannot read file \"/no/such/file\""),
         ("webhook=http://a:s3cret@localhost/#token=t", "cannot go with"),
         ("webhook=http://localhost/#timeout=0s", "option `timeout`: it is 0s"),
         ("webhook=http://localhost/#retry=1m&retry=2m", "given twice"),
