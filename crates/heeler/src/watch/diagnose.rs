@@ -1,13 +1,13 @@
 //! Adds where and why to a finding, on a thread of its own and within a time limit.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use heeler_inspect::{Cause, Diagnosis, Inspector, Sample, ThreadId};
 
 use super::clock::Nanos;
 use super::scan::Finding;
-use super::slot::{Slot, Subject};
+use super::slot::Slot;
 use super::worker::Worker;
 use crate::{Event, Result};
 
@@ -102,7 +102,6 @@ impl Diagnoser {
     fn diagnosed(&self, finding: &Finding, deadline: Instant) -> Event {
         let event = finding.to_event();
         let subject = finding.slot.subject();
-        let deadline = deadline + subject.map_or(Duration::ZERO, Subject::patience);
         if !finding.is_silence() {
             event
         } else if subject.is_none() && event.thread.is_none() {

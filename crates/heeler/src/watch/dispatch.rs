@@ -8,6 +8,7 @@ use super::action::{Actions, Case};
 use super::diagnose::Diagnoser;
 use super::hub::Audience;
 use super::scan::Notice;
+use super::slot::Subject;
 use crate::{Event, EventKind};
 
 /// The time for diagnoses while notices keep coming. Past it a storm is reported without stacks.
@@ -28,10 +29,11 @@ pub(super) fn run(notices: &Receiver<Notice>, crew: &Crew) {
             match notice {
                 Notice::Suspect(slot, check_in) => crew.diagnoser.prepare(&slot, check_in),
                 Notice::Finding(finding) => {
-                    let event = crew.diagnoser.explain(&finding, deadline);
+                    let subject = finding.slot.subject();
+                    let patience = subject.map_or(Duration::ZERO, Subject::patience);
+                    let event = crew.diagnoser.explain(&finding, deadline + patience);
                     crew.audience.tell(&event);
-                    if let (EventKind::Stall, Some(subject)) = (event.kind, finding.slot.subject())
-                    {
+                    if let (EventKind::Stall, Some(subject)) = (event.kind, subject) {
                         subject.handle_stall();
                     }
                     if !finding.slot.group.policy.actions.is_empty() {

@@ -83,7 +83,7 @@ pub(crate) trait Subject: Send + Sync {
     /// Adds what else it knows to an event that is about to be reported.
     fn annotate(&self, _event: &mut Event) {}
 
-    /// How much longer than usual `diagnose` may take.
+    /// How much longer than usual `diagnose` may take. A kill grants no more.
     fn patience(&self) -> Duration {
         Duration::ZERO
     }

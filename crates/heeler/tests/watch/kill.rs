@@ -54,6 +54,19 @@ fn a_kill_reports_runs_its_actions_past_a_hung_one_and_aborts() {
 }
 
 #[test]
+fn a_slow_diagnosis_of_the_users_does_not_cost_a_kill_its_report() {
+    let mut child = in_child(|| {
+        let dog = doomed(killing_after(300)).start().unwrap();
+        let never = || -> heeler::Diagnosis { hang_for_ever() };
+        let watch = dog.watch_builder("job").group("workers");
+        let _watch = watch.diagnose_with(testkit::PATIENCE, never).task().unwrap();
+        hang_for_ever()
+    });
+    assert_aborts(&mut child);
+    assert!(child.stderr().contains("heeler: kill: \"job\""), "{}", child.stderr());
+}
+
+#[test]
 fn the_abort_lands_on_the_stuck_thread() {
     unsafe extern "C" {
         fn signal(number: i32, handler: extern "C" fn(i32)) -> usize;
