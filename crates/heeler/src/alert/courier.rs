@@ -12,7 +12,7 @@ use super::incident::Change;
 use super::outbox::{Outbox, Parcel};
 use super::service::Failure;
 use crate::stats::{SinkStats, Snapshot, Source};
-use crate::watch::{Hub, Listener, spawn};
+use crate::watch::{Hub, Listener, lock, spawn};
 use crate::{Event, Result};
 
 /// How long a thread goes on sending after its watchdog has ended.
@@ -127,7 +127,7 @@ impl Courier {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) {

@@ -61,7 +61,8 @@ impl<K> Watch<K> {
 
     /// Declares slow work: in the scope the first threshold is `limit`, and the others move with it.
     ///
-    /// Scopes nest, and leaving one restores the limit around it.
+    /// Scopes nest, and leaving one restores the limit around it. The scanner keeps the pace of the
+    /// watch's own limit, so use a [`Deadline`] for a much shorter one.
     #[track_caller]
     pub fn allow(&self, limit: Duration) -> Scope<'_, K> {
         const CENTURY: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
@@ -175,7 +176,7 @@ impl Progress {
     }
 
     /// Whether it has finished, died or been abandoned.
-    pub fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.0.ended().is_some()
     }
 
