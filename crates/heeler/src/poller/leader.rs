@@ -1,7 +1,7 @@
 //! A poller's dealings with its lock.
 
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::supervisor::{ShiftEnd, Supervisor};
 use crate::lock::blocking::Guard;
@@ -37,6 +37,9 @@ impl Supervisor {
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
         loop {
             self.rest(Duration::ZERO)?;
+            // Until the store answers, a silence is its fault and not a hang.
+            let (was_sound, asked) = (!self.status.is_failing(), Instant::now());
+            self.status.fail_unless_failing("the store is slow to grant the lock");
             let attempt = wanted.try_acquire().transpose().unwrap_or_else(|| {
                 let name = wanted.name();
                 let subject = if self.leader.was_lost { name } else { &self.settings.name };
@@ -49,6 +52,10 @@ impl Supervisor {
                 lock(&self.status.stats).standby = false;
                 acquired
             });
+            // After a slow grant the failure stands, which gives the first round a watch of its own.
+            if was_sound && (attempt.is_err() || asked.elapsed() < self.settings.grace / 10) {
+                self.status.clear_failures();
+            }
             match attempt {
                 Ok(guard) => {
                     self.leader.guard = Some(guard);

@@ -16,12 +16,15 @@ pub(super) const fn nanos(duration: Duration) -> Nanos {
 const TOLERANCE: Nanos = nanos(Duration::from_millis(10));
 /// Waking this late is worth telling.
 const PAUSE: Nanos = nanos(Duration::from_millis(100));
+/// What a process is taken to have run between two freezes in a row.
+const GLIMPSE: Nanos = nanos(Duration::from_millis(1));
 
 #[derive(Default)]
 pub(super) struct Clock {
     last: Nanos,
     frozen: Nanos,
     unreported: Nanos,
+    last_sleep_froze: bool,
 }
 
 impl Clock {
@@ -33,9 +36,12 @@ impl Clock {
         if late >= PAUSE {
             self.unreported += late;
         }
-        if late >= PAUSE.max(planned) {
-            // The freeze may have begun anywhere in the planned sleep.
-            self.frozen += gap;
+        let froze = late >= PAUSE.max(planned);
+        let again = planned > 0 && std::mem::replace(&mut self.last_sleep_froze, froze);
+        if froze {
+            // The freeze may have begun anywhere in the planned sleep. But under a tiny CPU quota
+            // every sleep freezes, and a hang must still be found.
+            self.frozen += gap - if again { planned.min(GLIMPSE) } else { 0 };
         } else if late > TOLERANCE {
             // A throttled process is late at every scan, and its watches must still age.
             self.frozen += late;
@@ -70,6 +76,16 @@ mod tests {
     #[test]
     fn a_freeze_in_the_middle_of_a_scan_adds_no_time() {
         assert_eq!(Clock::default().handle_reading(3000 * MS, 0), 0);
+    }
+
+    #[test]
+    fn a_process_that_freezes_in_every_sleep_still_ages() {
+        let mut clock = Clock::default();
+        let times = (1..=11).map(|period| {
+            clock.handle_reading(period * 400 * MS, 10 * MS);
+            clock.handle_reading(period * 400 * MS, 0)
+        });
+        assert_eq!(times.last(), Some(10 * MS));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use heeler::Cause;
 use heeler::EventKind::*;
 use heeler::lock::Locks;
 use heeler::poller::{OnStall, Poller, PollerThread, Round};
+use testkit::proxy::Proxy;
 use testkit::redis::Server;
 use testkit::{PATIENCE, ms, wait_for, wait_until};
 
@@ -191,4 +192,23 @@ fn a_stop_does_not_wait_for_the_lease_of_a_thread_left_behind() {
     instance.wait(Restarting);
     poller.stop().unwrap();
     assert!(server.query::<i64>(&["PTTL", "orders"]) > PATIENCE.as_millis() as i64);
+}
+
+#[test]
+fn a_slow_grant_of_the_lock_takes_nothing_from_the_first_rounds_grace() {
+    let (server, instance) = (Server::start(), Instance::start());
+    let proxy = Proxy::start(server.port());
+    proxy.hold_replies();
+    let lock = Locks::builder(proxy.url()).timeout(PATIENCE).build().unwrap().lock("orders");
+    let poller = Poller::new("orders", ms(20)).grace(ms(3000)).lock(lock);
+    let slow_round = |_: &Round| {
+        std::thread::sleep(ms(2000));
+        Outcome::Ok(())
+    };
+    let poller = poller.on_stall(OnStall::Restart).spawn_with(&instance.dog, move || slow_round);
+    std::thread::sleep(ms(1500));
+    proxy.resume();
+    wait_until("a success", || instance.stats().successes > 0);
+    assert_eq!(instance.count(Restarting), 0);
+    poller.unwrap().stop().unwrap();
 }
