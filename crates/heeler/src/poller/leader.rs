@@ -65,7 +65,13 @@ impl Supervisor {
                 Err(error) if error.kind() == ErrorKind::Cancelled => {
                     return Break(ShiftEnd::Stopped);
                 }
-                Err(error) => self.status.fail(format!("cannot take the lock: {error}")),
+                Err(error) => {
+                    // The stall may be hours away, and a wrong password will not mend itself.
+                    if !self.status.is_failing() {
+                        self.emit(EventKind::Warning, format_args!("will retry: {error}"));
+                    }
+                    self.status.fail(error.to_string());
+                }
             }
             self.rest(backoff.next_delay())?;
         }

@@ -126,7 +126,8 @@ fn a_store_that_cannot_be_reached_is_a_failing_stall_that_passes_probes() {
     let mut server = Server::start();
     server.stop();
     let member = Member::start(&server.url(), hang_for_ever);
-    assert!(member.instance.wait(Stall).to_string().contains("cannot take the lock"));
+    assert!(member.instance.wait(Stall).to_string().contains("cannot take lock"));
+    assert_eq!(member.instance.count(Warning), 1);
     assert!(member.instance.dog.health().is_live());
     server.restart();
     member.first_round();

@@ -63,7 +63,11 @@ impl Graveyard {
         self.remembered -= incidents.len();
         for incident in incidents.into_iter().filter(|&open| closed.is_none() || open != closed) {
             let finding = Finding::new(slot.clone(), EventKind::Recovered, now);
-            to.report(Finding { incident, detail: Some("it runs again"), ..finding });
+            to.report(Finding {
+                incident,
+                detail: Some("a new watch is healthy in its place"),
+                ..finding
+            });
         }
     }
 
