@@ -11,11 +11,13 @@ use super::exit::Exit;
 use super::hold::{Entry, trouble};
 use super::report::Reporter;
 use super::rooms::Seat;
-use super::store::{Claim, Grant};
+use super::store::{Claim, Grant, Stored};
 use super::{Error, ErrorKind, Guard, Hold, Lock, Loss, Result};
 
 /// The pause between tries while the store is down.
 const OUTAGE_RETRY: Duration = Duration::from_millis(200);
+/// The pause between looks at a lock that is being left alone.
+const EMBARGO_LOOK: Duration = Duration::from_millis(100);
 
 enum Attempt {
     Taken(Guard),
@@ -65,9 +67,12 @@ impl Lock {
         };
         tokio::select! {
             biased;
-            () = cancelled => Err(Error::new(ErrorKind::Cancelled, "the wait was cancelled")),
-            outcome = self.enter(limit) => outcome,
+            () = cancelled => {}
+            outcome = self.enter(limit) => return outcome,
         }
+        // The caller may be about to exit, so a try that was under way is taken back first.
+        self.locks.0.departures.settle(&self.key).await?;
+        Err(Error::new(ErrorKind::Cancelled, "the wait was cancelled"))
     }
 
     /// Competes for the lock, and re-enters it if the owner has it or gets it meanwhile.
@@ -117,10 +122,14 @@ impl Lock {
         loop {
             if let Some(end) = client.embargoes.end(&self.key) {
                 (seat, retry) = (None, None);
-                tokio::time::sleep(end.min(limit) - Moment::now()).await;
-                if limit < end {
-                    client.store.inspect(&self.key).await?;
-                    return Ok(None);
+                tokio::time::sleep((end.min(limit) - Moment::now()).min(EMBARGO_LOOK)).await;
+                let stored = client.store.inspect(&self.key).await;
+                // A rival has used its head start, and may want to yield in its turn.
+                if let Ok(Stored::Lock(_)) = stored {
+                    client.embargoes.give_head_start(&self.key, Duration::ZERO);
+                }
+                if limit < end && Moment::now() >= limit {
+                    return stored.map(|_| None);
                 }
                 continue;
             }

@@ -16,7 +16,10 @@ pub(super) struct Embargoes(Mutex<HashMap<Key, Record>>);
 
 #[derive(Default)]
 struct Record {
-    ends: Option<Moment>,
+    /// The end of the wait for a holder that the store may have forgotten.
+    failover_ends: Option<Moment>,
+    /// The end of the head start that other clients were given.
+    head_start_ends: Option<Moment>,
     holder: Option<Sighting>,
 }
 
@@ -34,14 +37,14 @@ impl Record {
         self.holder.filter(|holder| now < holder.at + holder.lease + MEMORY)
     }
 
-    fn extend_to(&mut self, ends: Moment) {
-        self.ends = self.ends.max(Some(ends));
+    fn ends(&self) -> Option<Moment> {
+        self.failover_ends.max(self.head_start_ends)
     }
 
     /// Starts an embargo if the holder was seen on another server. Gives whether it did.
     fn notice(&mut self, server: ServerId, now: Moment) -> bool {
         let Some(holder) = self.holder(now).filter(|it| it.server != server) else { return false };
-        self.extend_to(now + holder.lease);
+        self.failover_ends = self.failover_ends.max(Some(now + holder.lease));
         self.holder = Some(Sighting { server, at: now, ..holder });
         true
     }
@@ -50,11 +53,12 @@ impl Record {
 impl Embargoes {
     /// When the embargo on `key` ends, if there is one.
     pub fn end(&self, key: &Key) -> Option<Moment> {
-        locked(&self.0).get(key)?.ends.filter(|ends| *ends > Moment::now())
+        locked(&self.0).get(key)?.ends().filter(|ends| *ends > Moment::now())
     }
 
-    pub fn impose(&self, key: &Key, length: Duration) {
-        self.update(key, |record, now| record.extend_to(now + length));
+    /// Replaces any earlier head start, so zero ends it.
+    pub fn give_head_start(&self, key: &Key, length: Duration) {
+        self.update(key, |record, now| record.head_start_ends = Some(now + length));
     }
 
     /// After a change of server, even a busy lock may have a second, forgotten holder.
@@ -83,7 +87,7 @@ impl Embargoes {
     fn update(&self, key: &Key, change: impl FnOnce(&mut Record, Moment)) {
         let (mut records, now) = (locked(&self.0), Moment::now());
         if records.len() == records.capacity() {
-            records.retain(|_, record| record.ends > Some(now) || record.holder(now).is_some());
+            records.retain(|_, record| record.ends() > Some(now) || record.holder(now).is_some());
             let room = records.len();
             records.reserve(room);
         }

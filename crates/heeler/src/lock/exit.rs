@@ -118,7 +118,7 @@ impl Errand {
         let release = outcome.as_ref().ok();
         let has_rivals = release.is_some_and(|it| client.rooms.has_rivals(&self.key, it.listeners));
         if has_rivals && !self.head_start.is_zero() {
-            client.embargoes.impose(&self.key, self.head_start);
+            client.embargoes.give_head_start(&self.key, self.head_start);
         }
         let sent = release.map(|release| release.sent).filter(|_| has_rivals);
         client.rooms.finish_handover(&self.key, handover, sent);

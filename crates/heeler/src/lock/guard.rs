@@ -45,7 +45,8 @@ impl Guard {
 
     /// Releases the lock, and gives other processes that wait for it a head start.
     ///
-    /// If there are any, this client does not take the lock again for `head_start`.
+    /// If there are any, this client does not take the lock again for `head_start`, or until it
+    /// has seen another holder.
     pub async fn release_and_yield(mut self, head_start: Duration) -> Result<()> {
         super::store::runtime()?;
         let Some((exit, status)) = self.leave() else { return Ok(()) };

@@ -86,6 +86,8 @@ impl Lock {
     }
 
     /// Gives up with [`ErrorKind::Cancelled`] as soon as `cancel` is set off.
+    ///
+    /// If a try is under way, taking it back may take up to a second.
     pub fn cancel_on(mut self, cancel: &Cancel) -> Self {
         self.cancel = Some(cancel.clone());
         self

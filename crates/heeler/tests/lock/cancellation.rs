@@ -85,6 +85,22 @@ async fn a_lock_kept_for_a_caller_who_leaves_is_announced_to_others() {
 }
 
 #[test]
+fn a_cancelled_wait_returns_only_after_its_try_is_taken_back() {
+    let server = Server::start();
+    let proxy = Proxy::with_delay(server.port(), ms(100));
+    let cancel = Cancel::new();
+    let lock = client(&proxy.url()).lock("job").lease(HOUR).cancel_on(&cancel);
+    let waiter = thread::spawn(move || lock.acquire().map(drop));
+    wait_until("the store to grant the lock, or the guard to come and go", || {
+        waiter.is_finished() || server.query(&["EXISTS", "job"])
+    });
+    cancel.cancel();
+    let outcome = waiter.join().unwrap().map_err(|error| error.kind());
+    assert!(matches!(outcome, Ok(()) | Err(ErrorKind::Cancelled)));
+    assert!(!server.query::<bool>(&["EXISTS", "job"]));
+}
+
+#[test]
 fn another_thread_can_end_a_wait_or_a_connection_attempt() {
     let server = Server::start();
     let _guard = client(&server.url()).lock("job").lease(HOUR).acquire().unwrap();

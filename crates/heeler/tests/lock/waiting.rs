@@ -160,6 +160,26 @@ fn a_client_that_yields_lets_a_waiting_rival_go_first() {
 }
 
 #[test]
+fn a_head_start_ends_once_a_rival_has_used_it() {
+    let server = Server::start();
+    let lock = client(&server.url()).lock("job").lease(HOUR);
+    let guard = lock.acquire().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let guard = client(&server.url()).lock("job").acquire().unwrap();
+            wait_for_subscribers(&server, "job", 0);
+            server.query::<()>(&["SET", "taken", "1"]);
+            wait_for_subscribers(&server, "job", 1);
+            guard.release_and_yield(HOUR).unwrap();
+        });
+        wait_for_subscribers(&server, "job", 1);
+        guard.release_and_yield(HOUR).unwrap();
+        wait_until("the rival to take the lock", || server.query(&["EXISTS", "taken"]));
+        drop(lock.wait(PATIENCE).acquire().unwrap());
+    });
+}
+
+#[test]
 fn a_foreign_holder_without_an_expiry_is_waited_for() {
     let server = Server::start();
     server.query::<()>(&["HSET", "job", "0b0e9a3c-5f0c-4c60-9d1e-0a6b1f6f3a11:1", "1"]);
