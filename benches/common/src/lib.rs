@@ -3,6 +3,24 @@
 use std::fs;
 use std::time::Duration;
 
+/// Runs the rows that the command line names, or all of them.
+pub fn run_rows(rows: &[(&str, fn())]) {
+    let names: Vec<_> = rows.iter().map(|&(name, _)| name).collect();
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    if let Some(unknown) = wanted.iter().find(|wanted| !names.contains(&wanted.as_str())) {
+        eprintln!("there is no row {unknown:?}; there are {names:?}");
+        std::process::exit(2);
+    }
+    for (name, row) in rows {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            println!("-- {name}");
+            row();
+            // Lets its threads end, which would otherwise take their CPU time out of the next sum.
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
 /// The value below which `share` (0 to 1) of `samples` lie.
 pub fn quantile(samples: &[f64], share: f64) -> f64 {
     let mut sorted = samples.to_vec();

@@ -27,12 +27,7 @@ fn main() {
         ["time-stacks", way, idle] => time_stacks(way, idle.parse().unwrap()),
         ["time-bare-reads"] => time_bare_reads(),
         ["stand-by", idle] => stand_by(idle.parse().unwrap()),
-        ref wanted => {
-            let rows: [(&str, fn()); 3] =
-                [("stack", stack), ("pause", pause), ("command", command)];
-            let chosen = rows.iter().filter(|(name, _)| wanted.is_empty() || wanted.contains(name));
-            chosen.for_each(|(_, row)| row());
-        }
+        _ => common::run_rows(&[("stack", stack), ("pause", pause), ("command", command)]),
     }
 }
 

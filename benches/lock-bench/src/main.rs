@@ -39,16 +39,7 @@ fn main() {
     {
         return contender::serve(client, url);
     }
-    if let Some(unknown) = wanted.iter().find(|wanted| rows.iter().all(|row| row.0 != *wanted)) {
-        eprintln!("there is no row {unknown:?}; there are {:?}", rows.map(|row| row.0));
-        std::process::exit(2);
-    }
-    for (name, row) in rows {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            println!("== {name}");
-            row();
-        }
-    }
+    common::run_rows(&rows);
 }
 
 fn many() {

@@ -26,25 +26,16 @@ static HEELER: LazyLock<String> = LazyLock::new(|| {
     })
 });
 
-const ROWS: [&str; 4] = ["start", "idle", "relay", "handover"];
-
 fn main() {
     let words: Vec<_> = env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["writer", lines_per_write] => relay::write_lines(lines_per_write.parse().unwrap()),
-        [] => ROWS.into_iter().for_each(run),
-        ref rows => rows.iter().copied().for_each(run),
-    }
-}
-
-fn run(row: &str) {
-    println!("== {row}");
-    match row {
-        "start" => start_up(),
-        "idle" => idle(),
-        "relay" => relay::run(),
-        "handover" => handover(),
-        _ => panic!("there is no such row; there are {ROWS:?}"),
+        _ => common::run_rows(&[
+            ("start", start_up),
+            ("idle", idle),
+            ("relay", relay::run),
+            ("handover", handover),
+        ]),
     }
 }
 

@@ -13,16 +13,7 @@ use common::{cpu_time, median, resident_bytes, spread};
 use heeler::{EventKind, Log, Watchdog};
 
 fn main() {
-    let parts: [(&str, fn()); 4] =
-        [("beat", beat), ("detect", detect), ("idle", idle), ("million", million)];
-    let wanted: Vec<_> = std::env::args().skip(1).collect();
-    for (name, part) in parts {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            part();
-            // Lets its threads end, which would otherwise take their CPU time out of the next sum.
-            sleep(ms(100));
-        }
-    }
+    common::run_rows(&[("beat", beat), ("detect", detect), ("idle", idle), ("million", million)]);
 }
 
 const fn ms(millis: u64) -> Duration {
