@@ -7,25 +7,31 @@ use heeler::lock::blocking::Locks;
 use heeler::lock::{Cancel, ErrorKind};
 use testkit::proxy::Proxy;
 use testkit::redis::Server;
-use testkit::{ms, wait_until};
+use testkit::{PATIENCE, ms, wait_until};
 use tokio::time::{sleep, timeout};
 
 use crate::support::*;
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+// On one thread the client keeps to one connection, so no handshake waits behind the held replies.
+#[tokio::test]
 async fn a_lock_granted_after_its_caller_left_is_released() {
     let server = Server::start();
     let proxy = Proxy::start(server.port());
     let lock = async_client(&proxy.url()).await.lock("job").lease(HOUR);
     lock.acquire().await.unwrap().release().await.unwrap();
 
+    let until_key_exists = async |wanted: bool| {
+        while server.query::<bool>(&["EXISTS", "job"]) != wanted {
+            sleep(ms(5)).await;
+        }
+    };
     proxy.hold_replies();
-    let caller = tokio::spawn(async move { (lock.acquire().await, lock) });
-    wait_until("the store to grant the lock", || server.query(&["EXISTS", "job"]));
-    caller.abort();
-    assert!(caller.await.is_err());
+    tokio::select! {
+        outcome = lock.acquire() => panic!("the reply was held back, yet: {outcome:?}"),
+        () = until_key_exists(true) => {}
+    }
     proxy.resume();
-    wait_until("the lock to be released", || !server.query::<bool>(&["EXISTS", "job"]));
+    timeout(PATIENCE, until_key_exists(false)).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
