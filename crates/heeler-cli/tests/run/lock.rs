@@ -6,7 +6,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use testkit::child::Process;
 use testkit::http::Recorder;
 use testkit::proxy::Proxy;
-use testkit::redis::Server;
+use testkit::redis::{Sentinels, Server};
 use testkit::wait_until;
 
 use crate::lab::*;
@@ -142,6 +142,22 @@ fn a_standby_that_saw_the_store_restart_waits_for_the_old_job_to_be_gone() {
     site.store.restart();
     site.assert_clean_takeover();
     assert_eq!(status(&mut holder), 123);
+}
+
+#[test]
+fn the_job_moves_without_overlap_after_a_sentinel_failover() {
+    let (site, mut group) = (Site::new(), Sentinels::start());
+    let job =
+        format!("{ALONE} echo $HEELER_FENCE >> fences; until [ -e quit ]; do sleep 0.05; done");
+    let _holder = site.host_at(&group.url(), "--lease 3s", &job);
+    site.lab.wait_for_lines("fences", 1);
+    let job = format!("{ALONE} echo $HEELER_FENCE >> fences; sleep 300");
+    let standby = site.host_at(&group.url(), "--lease 3s", &job);
+    standby.wait_for_text("standby");
+    group.fail_over();
+    // The holder has either kept its lock through the failover, or been stopped already.
+    site.lab.touch("quit");
+    site.assert_clean_takeover();
 }
 
 #[test]
