@@ -126,7 +126,11 @@ impl Inspector {
 
     pub(crate) fn processes(&mut self, pids: &[u32], attach: bool) -> Result<Diagnosis, Error> {
         self.modules.trim();
-        survey::processes(&mut self.modules, pids, attach)
+        match survey::processes(&mut self.modules, pids, attach) {
+            // Every thread that was listed may have ended meanwhile, and left new ones behind.
+            Err(Error::Gone(_)) => survey::processes(&mut self.modules, pids, attach),
+            outcome => outcome,
+        }
     }
 }
 

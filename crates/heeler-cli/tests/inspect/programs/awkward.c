@@ -66,6 +66,7 @@ int main(int argc, char **argv) {
         long_finished(100);
         wait_over_stale_frames(argc * 400);
     } else if (!strcmp(mode, "headless")) {
+        usleep(15000); // So that its threads change while the first inspection watches.
         start(1, read_own_pipe, "reader");
         pthread_exit(NULL);
     } else if (!strcmp(mode, "private")) {
